@@ -1,0 +1,72 @@
+"""From rewards to advantages. Tensors are (B, T), and `mask` is true on the tokens that the policy chose."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+SumOverRanks = Callable[[Tensor], Tensor]
+
+
+def _one_rank(total: Tensor) -> Tensor:
+    return total
+
+
+def masked_mean(x: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_rank) -> Tensor:
+    """The mean of `x` under `mask`, or 0 for an empty mask."""
+    total, count = sum_over_ranks(torch.stack([x.where(mask, 0.0).sum(), mask.sum()]))
+    return total / count.clamp(min=1)
+
+
+def masked_moments(x: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_rank) -> tuple[Tensor, Tensor]:
+    """The mean and population variance of `x` under `mask`."""
+    mean = masked_mean(x, mask, sum_over_ranks)
+    return mean, masked_mean((x - mean).square(), mask, sum_over_ranks)
+
+
+def whiten(x: Tensor, mask: Tensor, keep_mean: bool = False, sum_over_ranks: SumOverRanks = _one_rank) -> Tensor:
+    """Give `x` unit variance under `mask`, and zero mean unless `keep_mean`. Masked entries become 0."""
+    mean, var = masked_moments(x, mask, sum_over_ranks)
+    whitened = (x - mean) * torch.rsqrt(var + 1e-8)
+    return (whitened + mean if keep_mean else whitened).where(mask, 0.0)
+
+
+def explained_variance(
+    values: Tensor, returns: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_rank
+) -> Tensor:
+    """1 - Var(returns - values) / Var(returns): 1 for a perfect critic, NaN when the returns are constant."""
+    _, unexplained = masked_moments(returns - values, mask, sum_over_ranks)
+    _, total = masked_moments(returns, mask, sum_over_ranks)
+    return (1 - unexplained / total).where(total > 0, torch.nan)
+
+
+@torch.no_grad()
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    gamma: float = 1.0,
+    lam: float = 0.95,
+    final_values: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Generalised advantage estimation (Schulman et al., arXiv 1506.02438).
+
+    Args:
+        rewards: (B, T) reward for each token.
+        values: (B, T) value of the state before each token.
+        mask: (B, T). The recursion steps over masked tokens, whatever they hold.
+        final_values: (B,) value of the state after the last token, 0 by default.
+
+    Returns:
+        Advantages and returns, each (B, T) in float32, and 0 where masked.
+    """
+    rewards, values, mask = rewards.float(), values.float(), mask.bool()
+    advantages = torch.zeros_like(rewards)
+    next_advantage = rewards.new_zeros(len(rewards))
+    next_value = next_advantage if final_values is None else final_values.float()
+    for t in reversed(range(rewards.size(1))):
+        delta = rewards[:, t] + gamma * next_value - values[:, t]
+        next_advantage = torch.where(mask[:, t], delta + gamma * lam * next_advantage, next_advantage)
+        next_value = torch.where(mask[:, t], values[:, t], next_value)
+        advantages[:, t] = next_advantage
+    return advantages.where(mask, 0.0), (advantages + values).where(mask, 0.0)

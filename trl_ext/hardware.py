@@ -1,0 +1,52 @@
+"""Choices that follow from the machine."""
+
+import os
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+_CPU_ACTIVATION_BYTES = 2**29
+_FEWEST_TOKENS = 512
+
+
+def has_accelerator() -> bool:
+    return torch.accelerator.is_available()
+
+
+def has_fast_bf16(use_cpu: bool) -> bool:
+    """Whether bfloat16 products have instructions of their own. Emulated, they are slower than float32."""
+    if not use_cpu:
+        return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    has_instructions = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def use_all_cores() -> None:
+    """Undo the one thread that `accelerate launch` gives a lone process, unless the user asked for it."""
+    if torch.get_num_threads() > 1 or "ACCELERATE_DYNAMO_BACKEND" not in os.environ:
+        return
+    launcher = psutil.Process().parent()
+    if launcher is None or "OMP_NUM_THREADS" in launcher.environ():
+        return
+    if not any("num_cpu_threads" in word.replace("-", "_") for word in launcher.cmdline()):
+        torch.set_num_threads(min(psutil.cpu_count(logical=False) or 1, _allowed_cores()))
+
+
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def tokens_per_pass(config: PreTrainedConfig, device: torch.device, checkpointing: bool) -> int:
+    """About as many tokens as keep a backward pass's activations within a quarter of a GPU, or 512 MB on a CPU."""
+    config = config.get_text_config()
+    width = getattr(config, "intermediate_size", None)
+    width = width if isinstance(width, int) else 4 * config.hidden_size
+    layer_bytes = 34 * config.hidden_size + 8 * width
+    layers = config.num_hidden_layers
+    token_bytes = layer_bytes + layers * 4 * config.hidden_size if checkpointing else layers * layer_bytes
+    room = (
+        torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_ACTIVATION_BYTES
+    )
+    return max(room // token_bytes, _FEWEST_TOKENS)

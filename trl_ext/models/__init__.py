@@ -1,0 +1,1 @@
+"""Value-head models, their files on disk, and preparing a model for training."""

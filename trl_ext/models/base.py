@@ -1,0 +1,65 @@
+"""What our two value-head models have in common."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitInfo, HfApi
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from .backbone import backbone_of
+from .loading import load_model
+from .value_head import ValueHead
+
+
+class ModelWithValueHead(nn.Module):
+    """A transformers or PEFT model (`pretrained_model`) and a value head on its last hidden states (`v_head`)."""
+
+    def __init__(self, pretrained_model: PreTrainedModel | PeftModel, v_head: ValueHead | None = None) -> None:
+        super().__init__()
+        if pretrained_model.config.is_encoder_decoder:
+            raise ValueError(f"{type(pretrained_model).__name__} is an encoder-decoder; a causal model is needed.")
+        self.pretrained_model = pretrained_model
+        self.v_head = (v_head or new_head(pretrained_model)).to(pretrained_model.device)
+        self.training = pretrained_model.training
+
+    @property
+    def config(self) -> PreTrainedConfig:
+        return self.pretrained_model.config
+
+    @property
+    def backbone(self) -> PreTrainedModel:
+        return backbone_of(self.pretrained_model)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        raise NotImplementedError
+
+    def push_to_hub(
+        self, repo_id: str, private: bool | None = None, token: str | None = None, **upload_kwargs: Any
+    ) -> CommitInfo:
+        """Upload what `save_pretrained` writes. `upload_kwargs` go to `huggingface_hub.upload_folder`."""
+        api = HfApi(token=token)
+        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return api.upload_folder(repo_id=repo_id, folder_path=folder, **upload_kwargs)
+
+
+def new_head(model: PreTrainedModel | PeftModel) -> ValueHead:
+    config = model.config.get_text_config()
+    # OPT projects its last hidden states to another width.
+    return ValueHead(getattr(config, "word_embed_proj_dim", config.hidden_size))
+
+
+def load_beside_head(source: str, **kwargs: Any) -> PreTrainedModel | PeftModel:
+    """Load a model that may have been saved from inside TRL's wrapper, which prefixes its keys under ZeRO-3."""
+    return load_model(source, key_mapping={r"^pretrained_model\.": ""}, **kwargs)
+
+
+def report_new_head(source: object) -> None:
+    warnings.warn(
+        f"{source} has no value head of its own. A new one is added, which gives 0 until trained.", stacklevel=3
+    )

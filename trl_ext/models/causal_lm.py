@@ -1,0 +1,50 @@
+"""A causal language model with a value head."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from peft import PeftConfig, PeftModel, get_peft_model
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .backbone import position_inputs
+from .base import ModelWithValueHead, load_beside_head, report_new_head
+from .value_head import read_head
+
+
+class AutoModelForCausalLMWithValueHead(ModelWithValueHead):
+    """A causal LM that also gives a value at each position. It is saved as a plain LM or adapter, plus the head."""
+
+    @classmethod
+    def from_pretrained(
+        cls, source: str | Path | PreTrainedModel | PeftModel, peft_config: PeftConfig | None = None, **kwargs: Any
+    ) -> Self:
+        """Load an id or path with the value head saved there, or wrap a model. Warns if the head has to be new."""
+        model: Any = source
+        head = None
+        if isinstance(source, str | Path):
+            model = load_beside_head(str(source), **kwargs)
+            saved = read_head(str(source), **kwargs)
+            head = saved.head if saved and not saved.separate else None
+        if head is None:
+            report_new_head(model.name_or_path or "The model")
+        return cls(model if peft_config is None else get_peft_model(model, peft_config), head)
+
+    def forward(
+        self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor]:
+        """Logits (B, T, V), the LM loss if `labels` are given, and the value (B, T) of the state after each token."""
+        positions = position_inputs(self.backbone, attention_mask)
+        if positions and input_ids is not None:
+            # With a cache, the mask also covers earlier tokens.
+            positions["position_ids"] = positions["position_ids"][:, -input_ids.size(1) :]
+        kwargs = {**positions, **kwargs, "output_hidden_states": True, "return_dict": True}
+        output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+        return output.logits.float(), output.loss, self.v_head(output.hidden_states[-1]).squeeze(-1)
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        return self.pretrained_model.generate(*args, **kwargs)
+
+    def save_pretrained(self, folder: str | Path, **kwargs: Any) -> None:
+        self.pretrained_model.save_pretrained(str(folder), **kwargs)
+        self.v_head.save(folder, separate=False)

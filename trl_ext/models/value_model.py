@@ -1,0 +1,59 @@
+"""A model that gives values and nothing else."""
+
+import shutil
+from pathlib import Path
+from typing import Any, Self
+
+from huggingface_hub import snapshot_download
+from peft import PeftModel
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from .backbone import backbone_of, position_inputs, without_peft
+from .base import ModelWithValueHead, load_beside_head, report_new_head
+from .loading import hub_options, load_model
+from .value_head import BACKBONE_FOLDER, CRITIC_FOLDER, HEAD_FILE, ValueHead, read_head
+
+
+class ValueModel(ModelWithValueHead):
+    """A critic. Built from a causal LM it gets a new head; from a reward model it starts with that model's head."""
+
+    def __init__(self, pretrained_model: PreTrainedModel | PeftModel, v_head: ValueHead | None = None) -> None:
+        v_head = v_head or _reward_head(pretrained_model)
+        if not isinstance(pretrained_model, PeftModel):
+            pretrained_model = backbone_of(pretrained_model)
+        super().__init__(pretrained_model, v_head)
+
+    @classmethod
+    def from_pretrained(cls, source: str | Path, **kwargs: Any) -> Self:
+        """Load the critic of a PPO run, a model with a value head, or a reward model. Warns if the head is new."""
+        if Path(source).name == CRITIC_FOLDER and Path(source, HEAD_FILE).exists():
+            source = Path(source).parent
+        source = str(source)
+        saved = read_head(source, **kwargs)
+        if saved and saved.separate:
+            if not Path(source).is_dir():
+                source = str(snapshot_download(source, allow_patterns=f"{BACKBONE_FOLDER}/*", **hub_options(kwargs)))
+            return cls(load_model(Path(source, BACKBONE_FOLDER), **kwargs), saved.head)
+        model = load_beside_head(source, **kwargs)
+        head = saved.head if saved else _reward_head(model)
+        if head is None:
+            report_new_head(source)
+        return cls(model, head)
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """The value (B, T) of the state after each token."""
+        positions = position_inputs(self.backbone, attention_mask)
+        output = self.backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **positions)
+        return self.v_head(output.last_hidden_state).squeeze(-1)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        # An earlier adapter left there would be loaded in place of these weights.
+        shutil.rmtree(Path(folder, BACKBONE_FOLDER), ignore_errors=True)
+        self.pretrained_model.save_pretrained(str(Path(folder, BACKBONE_FOLDER)))
+        self.v_head.save(folder, separate=True)
+
+
+def _reward_head(model: PreTrainedModel | PeftModel) -> ValueHead | None:
+    score = getattr(without_peft(model), "score", None)
+    return None if score is None else ValueHead.from_weights(score.weight, score.bias)

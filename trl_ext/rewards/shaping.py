@@ -1,0 +1,28 @@
+"""From what the reward functions return to a reward per token. NaN marks a completion that none of them scored."""
+
+import torch
+from torch import Tensor
+
+from .running import RunningMeanStd
+
+
+def total_scores(rewards: Tensor, weights: Tensor, truncated: Tensor, missing_eos_penalty: float | None) -> Tensor:
+    """The weighted sum of `rewards` (B, functions), less the penalty where no stop token ended the completion."""
+    scores = (rewards * weights).nansum(dim=1) - (missing_eos_penalty or 0.0) * truncated
+    return scores.masked_fill(rewards.isnan().all(dim=1), torch.nan)
+
+
+def normalize_scores(scores: Tensor, method: str, running: RunningMeanStd, update: bool, clip: float | None) -> Tensor:
+    """Standardise `scores` by the `"running"` statistics, by those of this `"batch"`, or by `"none"`; then clip."""
+    if method != "none":
+        statistics = running if method == "running" else RunningMeanStd()
+        if update or method == "batch":
+            statistics.update(scores[~scores.isnan()])
+        scores = statistics(scores)
+    return scores if clip is None else scores.clamp(-clip, clip)
+
+
+def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:
+    """Minus `penalties` (B, T) on each policy token, plus the row's score (B,) on the last one."""
+    is_last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
+    return scores[:, None].where(is_last, 0.0) - penalties.where(mask, 0.0)

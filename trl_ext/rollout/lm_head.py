@@ -1,0 +1,198 @@
+"""From hidden states to log-probabilities, without ever holding the logits of a batch."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import PreTrainedModel
+from trl.kernels import ChunkedLogProbFunction
+
+from .linear import compute_dtype, fixed_linear
+
+# The per-token results, in the order and under the names that TRL gives them.
+STATISTICS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+# A tile of this many float32 logits stays in a CPU's cache.
+_TILE_TOKENS, _TILE_WORDS = 1024, 1024
+_ACCELERATOR_TILE_WORDS = 8192
+
+
+@dataclass
+class LMHead:
+    """A causal LM's output layer, and what the model does to its logits."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: float = 1.0
+    softcap: float | None = None
+    full_precision: bool = False
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, full_precision: bool = False) -> Self:
+        config, layer = model.config.get_text_config(), model.get_output_embeddings()
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None), full_precision)
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.weight.device.type, enabled=False) if self.full_precision else nullcontext()
+
+    def centre(self) -> Tensor | None:
+        """A vector to take off every row of the weight before rounding it to half precision, if that helps.
+
+        Softmax ignores what all logits share. GPT-2's share about -100, where bfloat16 can only count in halves.
+        """
+        if self.softcap is not None or compute_dtype(self.weight).itemsize > 2:
+            return None
+        return self.weight.detach()[:: max(len(self.weight) // 1024, 1)].float().mean(dim=0)
+
+    def finish(self, products: Tensor) -> Tensor:
+        """Turn the output layer's `products` into float32 logits."""
+        logits = products.float() if self.scale == 1.0 else products.float() * self.scale
+        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+    def fixed(self, rows: int) -> Callable[[Tensor], Tensor]:
+        """A function from hidden states to logits (up to a constant for each row), for weights that do not change."""
+        with self.precision():
+            linear = fixed_linear(
+                _centred(self.weight.detach(), self.centre(), compute_dtype(self.weight)), self.bias, rows
+            )
+
+        def logits(hidden: Tensor) -> Tensor:
+            with self.precision():
+                return self.finish(linear(hidden))
+
+        return logits
+
+    def statistics(
+        self, hidden: Tensor, targets: Tensor, temperature: float, wanted: tuple[str, ...]
+    ) -> dict[str, Tensor]:
+        """The log-probability of each of the (N,) `targets`, and the other `wanted` ones of `STATISTICS`."""
+        with self.precision():
+            if hidden.device.type == "cpu":
+                results = _TiledLogProbs.apply(hidden, self.weight, self.bias, targets, self, temperature, wanted)
+            else:
+                dtype = compute_dtype(self.weight)
+                centre = None if "mean_logits" in wanted else self.centre()
+                results = ChunkedLogProbFunction.apply(
+                    hidden.to(dtype),
+                    self.weight if centre is None else self.weight - centre,
+                    self.bias,
+                    targets,
+                    temperature,
+                    _ACCELERATOR_TILE_WORDS,
+                    self.softcap,
+                    self.scale,
+                    wanted,
+                )
+        return {name: result for name, result in zip(STATISTICS, results, strict=False) if result is not None}
+
+
+def _centred(weight: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if centre is None else (weight - centre).to(dtype)
+
+
+@dataclass
+class _Tiles:
+    head: LMHead
+    hidden: Tensor
+    centre: Tensor | None
+    temperature: float
+
+    def __iter__(self) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+        """For each tile: its tokens, its words, their weights, and its logits over the temperature."""
+        dtype = self.hidden.dtype
+        for first_word in range(0, len(self.head.weight), _TILE_WORDS):
+            words = slice(first_word, first_word + _TILE_WORDS)
+            weight = _centred(self.head.weight[words], self.centre, dtype)
+            bias = None if self.head.bias is None else self.head.bias[words].to(dtype)
+            for first_token in range(0, len(self.hidden), _TILE_TOKENS):
+                tokens = slice(first_token, first_token + _TILE_TOKENS)
+                logits = self.head.finish(F.linear(self.hidden[tokens], weight, bias))
+                yield tokens, words, weight, logits if self.temperature == 1.0 else logits.div_(self.temperature)
+
+
+def _locate(targets: Tensor, words: slice, width: int) -> tuple[Tensor, Tensor]:
+    """Each target's (N, 1) column in a tile, and whether it lies in that tile at all."""
+    columns = targets[:, None] - words.start
+    return columns.clamp(0, width - 1), (columns >= 0) & (columns < width)
+
+
+class _TiledLogProbs(torch.autograd.Function):
+    """TRL's `ChunkedLogProbFunction` for a CPU, where that one takes its backward products in float32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        head: LMHead,
+        temperature: float,
+        wanted: tuple[str, ...],
+    ) -> tuple[Tensor | None, ...]:
+        tiles = _Tiles(head, hidden.detach().to(compute_dtype(weight)), head.centre(), temperature)
+        # For each token and each tile of words: the largest logit, and sums over d = logit - largest.
+        shape = (len(hidden), -(-len(weight) // _TILE_WORDS))
+        largest, sum_exp, sum_d_exp, sum_exp_sq, sum_logits = torch.zeros(5, *shape)
+        target_logits = torch.zeros(len(hidden))
+        for tokens, words, _, logits in tiles:
+            cell = (tokens, words.start // _TILE_WORDS)
+            columns, here = _locate(targets[tokens], words, logits.size(1))
+            target_logits[tokens] += logits.gather(1, columns).where(here, 0.0)[:, 0]
+            if "mean_logits" in wanted:
+                sum_logits[cell] = logits.sum(dim=1)
+            largest[cell] = logits.amax(dim=1)
+            exp = logits.sub_(largest[cell][:, None]).exp()
+            sum_exp[cell] = exp.sum(dim=1)
+            if "entropy" in wanted:
+                sum_d_exp[cell] = logits.mul_(exp).sum(dim=1)
+            if "log_sum_sq_probs" in wanted:
+                sum_exp_sq[cell] = exp.square_().sum(dim=1)
+
+        log_z = (largest + sum_exp.log()).logsumexp(dim=1)
+        log_peak = largest - log_z[:, None]
+        entropy = -(log_peak.exp() * (sum_d_exp + log_peak * sum_exp)).sum(dim=1)
+        shared_logit = 0.0 if tiles.centre is None else (hidden.float() * tiles.centre).sum(dim=1)
+        others = {
+            "log_sum_sq_probs": (2 * log_peak + sum_exp_sq.log()).logsumexp(dim=1),
+            "mean_logits": sum_logits.sum(dim=1) / len(weight) + shared_logit * head.scale / temperature,
+            "is_top1": target_logits >= largest.amax(dim=1),
+        }
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*others.values())
+        ctx.save_for_backward(targets, log_z, entropy)
+        ctx.tiles = tiles
+        results = {"entropy": entropy, **others}
+        return target_logits - log_z, *(results[name] if name in wanted else None for name in STATISTICS[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        targets, log_z, entropy = ctx.saved_tensors
+        tiles, head = ctx.tiles, ctx.tiles.head
+        slope = head.scale / tiles.temperature
+        grad_logps = (torch.zeros_like(log_z) if grads[0] is None else grads[0])[:, None] * slope
+        grad_hidden = torch.zeros(tiles.hidden.shape)
+        grad_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
+        for tokens, words, weight, logits in tiles:
+            cap_slope = None if head.softcap is None else 1 - (logits * (tiles.temperature / head.softcap)).square()
+            logps = logits.sub_(log_z[tokens, None])
+            # d log p(target) = onehot - p, and d entropy = -p (log p + entropy).
+            factor = -grad_logps[tokens]
+            if grads[1] is not None:
+                factor = factor - slope * grads[1][tokens, None] * (logps + entropy[tokens, None])
+            columns, here = _locate(targets[tokens], words, logps.size(1))
+            grad = logps.exp_().mul_(factor).scatter_add_(1, columns, grad_logps[tokens] * here)
+            if cap_slope is not None:
+                grad *= cap_slope
+            if grad_bias is not None:
+                grad_bias[words] += grad.sum(dim=0)
+            grad = grad.to(weight.dtype)
+            grad_hidden[tokens] += grad @ weight
+            if grad_weight is not None:
+                grad_weight[words] += grad.T @ tiles.hidden[tokens]
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None

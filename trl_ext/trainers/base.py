@@ -1,0 +1,92 @@
+"""What all our trainers do to the model they are given."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoProcessor, AutoTokenizer, Trainer
+
+from ..models.base import ModelWithValueHead
+from ..models.loading import find_file, is_adapter, load_model
+from ..models.preparation import keep_updates_exact
+
+
+class BaseTrainer(Trainer):
+    """Sits between a TRL trainer and `transformers.Trainer`, where the model has been loaded and wrapped."""
+
+    def __init__(self, model: Any, **kwargs: Any) -> None:
+        if model.config.is_encoder_decoder:
+            raise ValueError(
+                f"{type(model).__name__} is an encoder-decoder. Only causal language models are supported."
+            )
+        keep_updates_exact(model)
+        use_cache = getattr(model.config, "use_cache", None)
+        super().__init__(model=model, **kwargs)
+        # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
+        if use_cache is not None:
+            model.config.use_cache = use_cache
+
+
+def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
+    """Open what TRL cannot: a `Path`, a value-head model, or an earlier stage's adapter, with its tokenizer."""
+    if isinstance(model, ModelWithValueHead):
+        return model.pretrained_model
+    model = str(model) if isinstance(model, Path) else model
+    options = loading_options(args)
+    if not isinstance(model, str) or not is_adapter(model, **options):
+        return model
+    if trainer_kwargs.get("processing_class") is None and find_file(model, "tokenizer_config.json", **options):
+        trainer_kwargs["processing_class"] = AutoProcessor.from_pretrained(
+            model, trust_remote_code=args.trust_remote_code
+        )
+    if (quantization := trainer_kwargs.pop("quantization_config", None)) is not None:
+        options["quantization_config"] = quantization
+    if trainer_kwargs.pop("peft_config", None) is not None:
+        raise ValueError(f"{model} is an adapter, and goes on training as it is. Leave out `peft_config`.")
+    return load_model(model, **options)
+
+
+def loading_options(args: Any, other_model: bool = False) -> dict[str, Any]:
+    """The `from_pretrained` arguments for the policy, or those of them that suit an `other_model`."""
+    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
+    policy_only = ("revision", "quantization_config", "device_map") if other_model else ()
+    return {name: value for name, value in options.items() if name not in policy_only}
+
+
+def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_model) -> Any:
+    """A reference, critic or teacher from an id, path or model. It must share the policy's token ids."""
+    model = (
+        load(source, **loading_options(trainer.args, other_model=True)) if isinstance(source, str | Path) else source
+    )
+    ours = trainer._tokenizer.get_vocab()
+    origin = str(source) if isinstance(source, str | Path) else model.config.name_or_path
+    if origin and origin != trainer.model.config.name_or_path and (theirs := _vocabulary(origin, trainer.args)):
+        for token, index in theirs.items():
+            if ours.get(token, index) != index or (token not in ours and index < trainer._tokenizer.vocab_size):
+                raise ValueError(
+                    f"`{argument}` has another tokenizer than the policy: {token!r} is {index} there and "
+                    f"{ours.get(token, 'absent')} here."
+                )
+    size = model.config.get_text_config().vocab_size
+    if size < min(len(ours), trainer.model.config.get_text_config().vocab_size):
+        raise ValueError(f"`{argument}` knows {size} tokens, and the policy's tokenizer has {len(ours)}.")
+    return model
+
+
+def _vocabulary(origin: str, args: Any) -> dict[str, int] | None:
+    """The token map saved with a model, if there is one to compare."""
+    try:
+        if not any(find_file(origin, name) for name in ("tokenizer_config.json", "tokenizer.json")):
+            return None
+    except OSError:  # a model in memory may outlive the folder it came from
+        return None
+    return AutoTokenizer.from_pretrained(origin, trust_remote_code=args.trust_remote_code).get_vocab()
+
+
+def default_args(args: Any, config_class: type, model: Any) -> Any:
+    """`args`, or a default config whose output folder is named after the model."""
+    if args is None:
+        name = Path(model if isinstance(model, str | Path) else model.config.name_or_path).name or "model"
+        return config_class(f"{name}-{config_class.__name__.removesuffix('Config')}")
+    if not isinstance(args, config_class):
+        raise TypeError(f"`args` must be a `trl_ext.{config_class.__name__}`, not {type(args)}.")
+    return args

@@ -1,0 +1,51 @@
+"""What all our configs share."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from transformers import TrainingArguments
+
+from ..hardware import has_accelerator, has_fast_bf16, use_all_cores
+
+
+class _Help(str):
+    """A field's help text, which also carries its limits: `TrlParser` hands any other metadata to argparse."""
+
+    limits: dict[str, Any]
+
+
+def setting(default: Any, help: str, **limits: Any) -> Any:
+    """A documented config field, limited to `allowed` values, to `bounds=(low, high)`, or to be `positive`."""
+    text = _Help(help)
+    text.limits = limits
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class BaseConfig(TrainingArguments):
+    """Takes the device and precision from the hardware, and checks each `setting` against its limits."""
+
+    def __post_init__(self) -> None:
+        self.use_cpu: bool = self.use_cpu or not has_accelerator()
+        if self.bf16 is None:
+            self.bf16: bool | None = not self.fp16 and has_fast_bf16(self.use_cpu)
+        for entry in fields(self):
+            self._check(entry.name, **getattr(entry.metadata.get("help"), "limits", {}))
+        super().__post_init__()
+        if self.use_cpu and self.world_size == 1:
+            use_all_cores()
+
+    def _check(self, name: str, allowed: Any = None, bounds: Any = None, positive: bool = False) -> None:
+        value = getattr(self, name, None)
+        if allowed and not callable(value) and value not in allowed:
+            raise ValueError(f"`{name}` must be one of {list(allowed)}, not {value!r}.")
+        if bounds and value is not None and not bounds[0] <= value <= bounds[1]:
+            raise ValueError(f"`{name}` must lie in [{bounds[0]}, {bounds[1]}], not {value}.")
+        if positive and value is not None and not value > 0:
+            raise ValueError(f"`{name}` must be above 0, not {value}.")
+
+    def _refuse(self, conflicts: dict[str, Any]) -> None:
+        """Raise the first message whose condition holds, so that no setting is silently ignored."""
+        for message, holds in conflicts.items():
+            if holds:
+                raise ValueError(message)

@@ -1,0 +1,138 @@
+"""A critic in training: its parameters, optimiser, schedule and files."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import get_scheduler
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from ..models.base import ModelWithValueHead, new_head
+from ..models.loading import restore_weights
+from ..models.preparation import disable_dropout, keep_updates_exact, twin
+from ..models.value_head import BACKBONE_FOLDER, ValueHead, read_head
+from ..models.value_model import ValueModel
+from ..overrides import replaced
+from ..rollout.batch import Batch, whole_rows
+from ..rollout.scoring import run_padded
+from .base import open_companion
+
+_OPTIMIZER_FILE = "critic_optimizer.pt"
+_OWN_SETTINGS = (
+    "learning_rate",
+    "adam_beta1",
+    "adam_beta2",
+    "weight_decay",
+    "max_grad_norm",
+    "warmup_steps",
+    "lr_scheduler_type",
+    "lr_scheduler_kwargs",
+)
+
+
+class Critic:
+    """Value parameters, kept outside the policy so that the policy stays a plain causal LM.
+
+    Attributes:
+        model: A separate critic, or `None` when `head` reads the policy's hidden states.
+    """
+
+    def __init__(self, trainer: Any, value_model: Any, head: ValueHead | None) -> None:
+        self._trainer, self._args = trainer, _critic_args(trainer.args)
+        self.model = _separate_model(trainer, value_model, head) if trainer.args.critic == "separate" else None
+        self.module: nn.Module = self.model or head or new_head(trainer.model)
+        self.head = self.model.v_head if self.model else self.module
+        self.module.to(trainer.accelerator.device).train()
+        self.optimizer: Any = None
+
+    def start(self, steps: int) -> None:
+        """Get ready for `steps` updates, with the kind of optimiser that the policy has."""
+        args = self._args
+        if self.model and args.activation_checkpointing:
+            self.model.backbone.activation_checkpointing_enable()
+        with replaced(self._trainer, args=args, optimizer=self.optimizer):
+            self.optimizer = self._trainer.create_optimizer(self.module)
+        warmup = args.get_warmup_steps(steps)
+        self.scheduler = get_scheduler(args.lr_scheduler_type, self.optimizer, warmup, steps, args.lr_scheduler_kwargs)
+
+    def read(self, hidden: Tensor, width: int) -> Tensor:
+        """(B, width + 1) values from `hidden`: of the state before each of the last `width` tokens, and after them."""
+        return self.head(hidden[:, -width - 1 :]).squeeze(-1)
+
+    def values(self, batch: Batch) -> Tensor:
+        """What `read` gives for the completions of `batch`, from a separate critic's own forward pass."""
+        assert self.model is not None
+        input_ids, attention_mask = whole_rows(batch)
+        images = self._trainer._get_image_inputs(batch["images"], input_ids) if "images" in batch else {}
+        with self._trainer.accelerator.autocast():
+            hidden = run_padded(self.model.backbone, input_ids, attention_mask, **images).last_hidden_state
+        return self.read(hidden, batch["completion_ids"].size(1))
+
+    def step(self) -> None:
+        """Clip and apply the gradients. A skipped update has none, and moves only the schedule."""
+        parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
+        for parameter in parameters if self._trainer.accelerator.num_processes > 1 else ():
+            parameter.grad = self._trainer.accelerator.reduce(parameter.grad, "mean")
+        if parameters:
+            self._trainer._record(
+                "value/grad_norm", nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or torch.inf)
+            )
+        self._trainer._record("value/learning_rate", self.scheduler.get_last_lr()[0])
+        self.optimizer.step()
+        self.scheduler.step()
+        self.module.zero_grad()
+
+    def save_weights(self, folder: str | Path) -> None:
+        if self.model:
+            self.model.save_pretrained(folder)
+        else:
+            self.head.save(folder, separate=False)
+
+    def load_weights(self, folder: str | Path) -> None:
+        saved = read_head(str(folder))
+        assert saved is not None
+        self.head.load_state_dict(saved.head.state_dict())
+        if self.model:
+            restore_weights(self.model.pretrained_model, Path(folder, BACKBONE_FOLDER))
+
+    def save_optimizer(self, folder: Path) -> None:
+        torch.save((self.optimizer.state_dict(), self.scheduler.state_dict()), folder / _OPTIMIZER_FILE)
+
+    def load_optimizer(self, folder: Path) -> None:
+        optimizer, scheduler = torch.load(folder / _OPTIMIZER_FILE, map_location="cpu", weights_only=True)
+        self.optimizer.load_state_dict(optimizer)
+        self.scheduler.load_state_dict(scheduler)
+
+
+def _critic_args(args: Any) -> Any:
+    """The policy's arguments, with each `value_*` setting in the place of its namesake."""
+    critic_args = copy.copy(args)
+    if args.value_lr_scheduler_type not in (None, args.lr_scheduler_type):
+        critic_args.lr_scheduler_kwargs = None
+    for name in _OWN_SETTINGS:
+        if (value := getattr(args, f"value_{name}")) is not None:
+            setattr(critic_args, name, value)
+    return critic_args
+
+
+def _separate_model(trainer: Any, value_model: Any, head: ValueHead | None) -> ValueModel:
+    if value_model is None or value_model is trainer.model:
+        model = ValueModel(twin(trainer.model), head)
+    else:
+        model = open_companion(value_model, trainer, "value_model", ValueModel.from_pretrained)
+        if isinstance(model, ModelWithValueHead) and not isinstance(model, ValueModel):
+            model = ValueModel(twin(model.pretrained_model), copy.deepcopy(model.v_head))
+        elif not isinstance(model, ValueModel):
+            # The same object may also be the reward model, which must not learn.
+            model = ValueModel(twin(model))
+    config = model.config
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        raise ValueError(
+            f"`value_model` is a {config.model_type} encoder, which sees later tokens. A critic must be causal."
+        )
+    keep_updates_exact(model)
+    if trainer.args.disable_dropout:
+        disable_dropout(model)
+    return model

@@ -1,0 +1,78 @@
+"""How a rollout is cut into updates, micro-batches and passes."""
+
+from math import gcd
+from typing import Any
+
+import numpy as np
+import torch
+import trl
+from torch import Tensor
+
+from ..overrides import replaced
+from ..rollout.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
+
+_AVERAGED_BY_ROW = ("grpo", "sapo", "dr_grpo", "luspo")
+
+
+class Minibatches(trl.GRPOTrainer):
+    """Feeds `transformers.Trainer` the micro-batches of a rollout, each run in passes that fit a token budget."""
+
+    reshuffles_each_epoch = False
+    is_fast: bool
+    tokens_per_pass: int
+    _rollout: Batch | None = None
+
+    @property
+    def _step_in_rollout(self) -> int:
+        """The number of micro-batches that the current rollout has been through."""
+        return self._step % (self.args.steps_per_generation * self.num_iterations)
+
+    def _prepare_inputs(self, prompts: Any) -> Batch:
+        if not self.model.training:
+            return self._generate_and_score_completions(prompts)
+        per_epoch = self.args.steps_per_generation
+        updates = per_epoch // gcd(per_epoch, self.args.gradient_accumulation_steps)
+        if self._rollout is None or self._step_in_rollout == 0:
+            self._rollout = shuffled(self._generate_and_score_completions(prompts), updates)
+        elif self._step % per_epoch == 0 and self.reshuffles_each_epoch:
+            self._rollout = shuffled(self._rollout, updates)
+        rows = np.array_split(np.arange(row_count(self._rollout)), per_epoch)[self._step % per_epoch]
+        return select(self._rollout, rows.tolist(), self.pad_to_multiple_of)
+
+    def _passes(self, batch: Batch, budget: int) -> list[Batch]:
+        """Cut `batch` by tokens, into as many passes on every rank, since each pass talks to the others."""
+        groups = pass_rows(batch, budget, self.is_fast)
+        count = self.accelerator.gather(torch.tensor(len(groups), device=self.accelerator.device)).max()
+        while len(groups) < count:
+            groups.append([max(groups, key=len).pop()])
+        return [select(batch, rows, self.pad_to_multiple_of) for rows in groups]
+
+    def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
+        """The loss of a micro-batch. All its passes but the last have been backpropagated already."""
+        *earlier, last = [inputs] if self.is_deepspeed_enabled else self._passes(inputs, self.tokens_per_pass)
+        total: Any = 0.0
+        for part in earlier:
+            with self.accelerator.no_sync(model):
+                loss = self._pass_loss(model, part, self._share(part, inputs))
+                if loss.requires_grad:
+                    self.accelerator.backward(loss)
+            total += loss.detach()
+        return total + self._pass_loss(model, last, self._share(last, inputs))
+
+    def _share(self, part: Batch, micro_batch: Batch) -> float:
+        """How much a mean over `part` weighs in the mean over its micro-batch."""
+        if self.loss_type in _AVERAGED_BY_ROW:
+            return row_count(part) / row_count(micro_batch)
+        return float(policy_mask(part).sum() / policy_mask(micro_batch).sum().clamp(min=1))
+
+    def _pass_loss(self, model: Any, part: Batch, share: float) -> Tensor:
+        """TRL's loss, with `part` counted as `share` of a micro-batch."""
+        parts = 1 / max(share, 1e-9)
+        accumulated = getattr(self, "current_gradient_accumulation_steps", 1)
+        with (
+            replaced(self, current_gradient_accumulation_steps=accumulated * parts),
+            replaced(self.args, steps_per_generation=self.args.steps_per_generation * parts),
+        ):
+            loss = self._compute_loss(model, part)
+        # In evaluation TRL takes no account of accumulation.
+        return loss if self.model.training or self.loss_type not in (*_AVERAGED_BY_ROW, "bnpo") else loss * share

@@ -1,0 +1,105 @@
+"""The settings of `PPOTrainer`."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+from ..losses.kl import KL_ESTIMATORS
+from .config import setting
+from .online_config import OnlineConfig
+
+
+class _AnyGroupSize(int):
+    """Passes TRL's check that a group has two samples, which only a group baseline needs."""
+
+    def __lt__(self, other: int) -> bool:
+        return False
+
+
+@dataclass
+class PPOConfig(OnlineConfig):
+    """`trl.GRPOConfig` with PPO's defaults and the settings of a critic. Each field's `help` describes it."""
+
+    _VALID_DICT_FIELDS = [*OnlineConfig._VALID_DICT_FIELDS, "value_lr_scheduler_kwargs"]  # noqa: RUF012
+
+    # TRL's settings, with other defaults
+    learning_rate: float = setting(1e-5, "The policy's peak learning rate.")
+    beta: float = setting(0.05, "Weight of the KL to the reference. At 0 no reference is kept.", bounds=(0, inf))
+    num_generations: int = setting(1, "Completions sampled for each prompt.", positive=True)
+    num_iterations: int = setting(2, "Epochs over each rollout.", positive=True)
+    per_device_eval_batch_size: int = setting(32, "Completions that each device samples at once in evaluation.")
+    disable_dropout: bool = setting(True, "Switch off dropout, which would add noise to every probability ratio.")
+    reward_normalization: str = setting(
+        "running",
+        "Standardise scores by the statistics of all rollouts so far ('running'), of this one ('batch'), or 'none'.",
+        allowed=("running", "batch", "none"),
+    )
+
+    # Advantages
+    critic: str = setting(
+        "separate",
+        "A 'separate' model, a head 'shared' with the policy's backbone, or 'none': the score is the advantage.",
+        allowed=("separate", "shared", "none"),
+    )
+    gamma: float = setting(1.0, "Discount for each token.", bounds=(0, 1))
+    lam: float = setting(0.95, "GAE's lambda.", bounds=(0, 1))
+    whiten_rewards: bool = setting(False, "Scale a rollout's per-token rewards to unit variance, keeping their mean.")
+    whiten_advantages: bool | None = setting(None, "Standardise a rollout's advantages. On by default with a critic.")
+    bootstrap_truncated: bool = setting(False, "Let a cut-off completion end on the value of its last state, not 0.")
+
+    # Staying near the reference
+    kl_estimator: str = setting("k1", "How each token's KL is estimated.", allowed=KL_ESTIMATORS)
+    kl_placement: str = setting("reward", "Put the KL in the 'reward' or in the 'loss'.", allowed=("reward", "loss"))
+    kl_target: float | None = setting(None, "Adapt `beta` to bring a completion's KL to this.", positive=True)
+    kl_horizon: int = setting(10_000, "`beta` moves by at most a fifth over this many completions.", positive=True)
+
+    # Guards on the policy's updates
+    max_approx_kl: float | None = setting(
+        None, "Skip the rest of a rollout's updates once mean(ratio - 1 - log ratio) passes this.", positive=True
+    )
+    ratio_threshold: float | None = setting(10.0, "Skip an update whose mean ratio passes this.", positive=True)
+
+    # The critic's training. `None` takes the policy's setting.
+    vf_coef: float = setting(0.1, "Weight of the value loss.", bounds=(0, inf))
+    cliprange_value: float | None = setting(0.2, "Clip range of the value loss; None for no clipping.", positive=True)
+    value_learning_rate: float | None = setting(None, "The critic's `learning_rate`.", bounds=(0, inf))
+    value_adam_beta1: float | None = setting(None, "The critic's `adam_beta1`.")
+    value_adam_beta2: float | None = setting(None, "The critic's `adam_beta2`.")
+    value_weight_decay: float | None = setting(None, "The critic's `weight_decay`.")
+    value_max_grad_norm: float | None = setting(None, "The critic's `max_grad_norm`.")
+    value_warmup_steps: float | None = setting(None, "The critic's `warmup_steps`, for its learning rate.")
+    value_lr_scheduler_type: str | None = setting(None, "The critic's `lr_scheduler_type`.")
+    value_lr_scheduler_kwargs: dict | str | None = setting(None, "The critic's `lr_scheduler_kwargs`.")
+
+    def __post_init__(self) -> None:
+        self.num_generations = _AnyGroupSize(self.num_generations)
+        super().__post_init__()
+        self.num_generations = int(self.num_generations)
+        if self.whiten_advantages is None:
+            self.whiten_advantages = self.critic != "none"
+        self._refuse(self._conflicts())
+
+    def _changed(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) != getattr(PPOConfig, name)]
+
+    def _conflicts(self) -> dict[str, Any]:
+        value_settings = [name for name in vars(self) if name.startswith("value_")]
+        need_critic = self._changed("lam", "bootstrap_truncated", "vf_coef", "cliprange_value", *value_settings)
+        need_groups = self._changed("scale_rewards", "multi_objective_aggregation", "off_policy_mask_threshold")
+        need_groups += ["loss_type='vespo'"] * (self.loss_type == "vespo")
+        return {
+            f"{need_critic} have no effect with `critic='none'`.": self.critic == "none" and need_critic,
+            f"{need_groups} assume one advantage for each completion, and PPO has one for each token.": need_groups,
+            "`kl_target` scales `beta`, so `beta` must start above 0.": self.kl_target and not self.beta,
+            "`mask_truncated_completions` removes the rows that `bootstrap_truncated` acts on. Set only one.": (
+                self.mask_truncated_completions and self.bootstrap_truncated
+            ),
+            "k1 in the loss has no expected gradient without `use_bias_correction_kl`. Use `kl_estimator='k3'`.": (
+                self.kl_placement == "loss" and self.kl_estimator == "k1" and not self.use_bias_correction_kl
+            ),
+            f"A rollout of {self.generation_batch_size} completions must be a whole number of updates of "
+            f"`per_device_train_batch_size` x `gradient_accumulation_steps` x {self.world_size} process(es).": (
+                self.steps_per_generation % self.gradient_accumulation_steps
+            ),
+            "PPO does not support fp16's loss scaling. Use bf16, or neither.": self.mixed_precision == "fp16",
+        }

@@ -1,0 +1,94 @@
+"""How PPO and GRPO sample and score tokens."""
+
+from typing import Any
+
+import torch
+import trl
+from datasets import IterableDataset
+from torch import Tensor
+from transformers import GenerationConfig
+from trl.data_utils import is_conversational
+
+from ..models.backbone import context_length, without_peft
+from ..overrides import replaced
+from ..rollout.sampling import can_sample, sample
+from .clock import PhaseClock
+
+# A pass without gradients keeps one layer's activations, and so has room for more tokens.
+NO_GRAD_ROOM = 4
+
+
+class FastSampling(trl.GRPOTrainer):
+    """Puts our sampler in the place of `generate`, wherever it gives the same distribution."""
+
+    clock: PhaseClock
+    is_fast: bool
+    tokens_per_pass: int
+
+    def _find_stop_tokens(self, declared: int | list[int] | None) -> None:
+        """Add to TRL's stop tokens those that the model's config `declared`, and those of `generation_kwargs`."""
+        for ids in (declared, (self.args.generation_kwargs or {}).get("eos_token_id")):
+            self.eos_token_ids += [ids] if isinstance(ids, int) else ids or []
+        self.eos_token_ids: list[int] = [token for token in dict.fromkeys(self.eos_token_ids) if token is not None]
+        if not self.use_vllm:
+            self.generation_kwargs["eos_token_id"] = self.generation_config.eos_token_id = self.eos_token_ids
+
+    def get_train_dataloader(self) -> Any:
+        dataset, needed = self.train_dataset, self.args.generation_batch_size // self.num_generations
+        if not isinstance(dataset, IterableDataset):
+            if len(dataset) < needed:
+                raise ValueError(
+                    f"A rollout takes {needed} prompts, and the training dataset has {len(dataset)}. Lower "
+                    "`generation_batch_size` or `per_device_train_batch_size`, or raise `num_generations`."
+                )
+            return super().get_train_dataloader()
+        # A stream that never ends has no epochs, whose length a resumed run could not know.
+        endless = (dataset.shuffle(seed=self.args.seed) if self.shuffle_dataset else dataset).repeat(None)
+        with replaced(self, train_dataset=endless, shuffle_dataset=False):
+            return super().get_train_dataloader()
+
+    def _tokenize_prompts(self, prompts: list[Any], where: str = "the batch", first_row: int = 0) -> Any:
+        if is_conversational({"prompt": prompts[0]}) and not (
+            self.chat_template or self.processing_class.chat_template
+        ):
+            raise ValueError(
+                f"Row {first_row} of {where} is a chat, and the tokenizer has no chat template. Use an instruction-"
+                "tuned model, set `tokenizer.chat_template`, or give the prompts as text."
+            )
+        prompt_ids, images = super()._tokenize_prompts(prompts)
+        positions, new_tokens = context_length(self.model.config), self.max_completion_length or 1
+        for row, ids in enumerate(prompt_ids):
+            if not 0 < len(ids) <= positions - new_tokens:
+                raise ValueError(
+                    f"Row {first_row + row} of {where} ({prompts[row]!r:.80}) has {len(ids)} tokens. It needs at least "
+                    f"one, and must leave room for `max_completion_length` ({new_tokens}) in the model's {positions} "
+                    "positions. Change or remove the row, or lower that setting."
+                )
+        return prompt_ids, images
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
+        lm = without_peft(self.model)
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with self.clock.phase("sampling"):
+                if self.is_fast and not self.use_vllm and not is_sharded and can_sample(self.generation_kwargs):
+                    with self.accelerator.autocast():
+                        room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
+                        return sample(lm, prompt_ids, self.generation_kwargs, room, precise), None, None
+                # `generate` would take each setting that the trainer leaves unset from the model's own config.
+                with replaced(lm, generation_config=GenerationConfig()):
+                    return super()._generate_single_turn(prompt_ids, images, num_generations)
+        finally:
+            self.model.train(was_training)
+
+    def _get_per_token_logps_and_entropies(self, model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return super()._get_per_token_logps_and_entropies(model, input_ids, *args, **kwargs)
+        # Whole groups go together, so that their prompt is read once.
+        width = int(self.accelerator.gather(torch.tensor(input_ids.size(1), device=input_ids.device)).max())
+        rows = max(NO_GRAD_ROOM * self.tokens_per_pass // width, 1)
+        kwargs["batch_size"] = rows // self.num_generations * self.num_generations or rows
+        with self.clock.phase("scoring"):
+            return super()._get_per_token_logps_and_entropies(model, input_ids, *args, **kwargs)
