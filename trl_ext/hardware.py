@@ -23,6 +23,12 @@ def has_fast_bf16(use_cpu: bool) -> bool:
     return has_instructions and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def bound_kernel_caches() -> None:
+    """oneDNN keeps code for 1,024 shapes, hundreds of megabytes, and packed batches seldom have the same shape twice."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "192")
+
+
 def use_all_cores() -> None:
     """Undo the one thread that `accelerate launch` gives a lone process, unless the user asked for it."""
     if torch.get_num_threads() > 1 or "ACCELERATE_DYNAMO_BACKEND" not in os.environ:

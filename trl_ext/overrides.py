@@ -9,8 +9,8 @@ _ABSENT = object()
 
 @contextmanager
 def replaced(target: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes of `target` for the length of the block."""
-    previous = {name: getattr(target, name, _ABSENT) for name in attributes}
+    """Set instance attributes of `target` for the length of the block."""
+    previous = {name: vars(target).get(name, _ABSENT) for name in attributes}
     for name, value in attributes.items():
         setattr(target, name, value)
     try:

@@ -2,17 +2,21 @@
 
 import copy
 import re
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from ..overrides import ConfigView
 from .backbone import without_peft
+from .cpu_layers import lean_embedding, lean_linear, lean_rms_norm
 
-LINEAR_LAYERS = (nn.Linear, Conv1D)
+_LINEAR = (nn.Linear, Conv1D)
+_LLAMA_NORMS = {f"{family}RMSNorm" for family in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
 
@@ -49,6 +53,33 @@ def keep_updates_exact(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
+def linear_layers(model: nn.Module) -> list[Any]:
+    """The linear layers that are neither quantised nor offloaded."""
+    return [layer for layer in model.modules() if type(layer) in _LINEAR and not hasattr(layer, "_hf_hook")]
+
+
+def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
+    """Give some layers of `model` a quicker way to compute the same thing."""
+    for module in model.modules():
+        for name, child in module.named_children():
+            # transformers spells this GELU out as eight operations.
+            if type(child) is NewGELUActivation:
+                setattr(module, name, nn.GELU(approximate="tanh"))
+    for name, layer in model.named_modules() if on_cpu else ():
+        if forward := _lean_forward(name, layer):
+            vars(layer).setdefault("forward", partial(forward, layer))
+
+
+def _lean_forward(name: str, layer: nn.Module) -> Any:
+    if type(layer) in _LINEAR:
+        return lean_linear
+    if type(layer) is nn.Embedding and layer.max_norm is None and not layer.scale_grad_by_freq:
+        return lean_embedding
+    if type(layer).__name__ in _LLAMA_NORMS and name.endswith(("input_layernorm", "post_attention_layernorm")):
+        return lean_rms_norm
+    return None
+
+
 def twin(model: Any, share_frozen: bool = True) -> Any:
     """A copy of `model` with its own trainable weights. Frozen ones, such as a LoRA's base, stay shared."""
     shared = [parameter for parameter in model.parameters() if share_frozen and not parameter.requires_grad]
@@ -66,8 +97,7 @@ def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
 
     That halves their memory and changes no output. Weights that were frozen already may be shared, so they stay.
     """
-    for module in model.modules():
-        is_rounded = type(module) in LINEAR_LAYERS and module is not model.get_output_embeddings()
-        if autocast_dtype is not None and is_rounded and module.weight.requires_grad:
-            module.weight.data = module.weight.data.to(autocast_dtype)
+    for layer in linear_layers(model) if autocast_dtype else ():
+        if layer.weight.requires_grad and layer is not model.get_output_embeddings():
+            layer.weight.data = layer.weight.data.to(autocast_dtype)
     return model.requires_grad_(False).eval()

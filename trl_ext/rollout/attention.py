@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
 from ..overrides import ConfigView
+from .cpu_attention import CpuAttention
 
 # The tests compare each of these with its plain forward pass. Any other architecture takes TRL's path.
 FAST_ARCHITECTURES = (
@@ -56,14 +57,22 @@ class Attention:
     softcap: float | None
     dropout: float
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        """Attend (rows, heads, length, D) tensors under a boolean `mask`, or causally without one."""
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, exact_rows: bool = False
+    ) -> Tensor:
+        """Attend (rows, heads, length, D) tensors under a boolean `mask`, or causally without one.
+
+        `exact_rows` promises that the rows hold no padding, and that the queries are the last of the keys.
+        """
+        scale = self.scale or query.size(-1) ** -0.5
+        if exact_rows and query.is_cpu and not (self.softcap or self.dropout):
+            return CpuAttention.apply(query, key, value, mask, scale)
         if self.softcap is None:
             return F.scaled_dot_product_attention(
-                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scale, enable_gqa=True
+                query, key, value, mask, self.dropout, is_causal=mask is None, scale=scale, enable_gqa=True
             )
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
-        scores = (query @ key.mT).float() * (self.scale or query.size(-1) ** -0.5)
+        scores = (query @ key.mT).float() * scale
         scores = self.softcap * torch.tanh(scores / self.softcap)
         if mask is None:
             mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()

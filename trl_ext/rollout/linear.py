@@ -1,27 +1,15 @@
 """Linear layers readied for many small products with weights that do not change."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.preparation import LINEAR_LAYERS
-
-
-def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The dtype in which a product with `weight` runs here and now."""
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-
-
-def _has_onednn(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or not torch.backends.mkldnn.is_available():
-        return False
-    if weight.dtype == torch.bfloat16:
-        return torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return weight.dtype == torch.float32
+from ..models.cpu_layers import compute_dtype, has_onednn, matrix
+from ..models.preparation import linear_layers
+from ..overrides import replaced
 
 
 def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
@@ -29,7 +17,7 @@ def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Te
     dtype = compute_dtype(weight)
     weight = weight.detach().to(dtype)
     bias = None if bias is None else bias.detach().to(dtype)
-    if not _has_onednn(weight):
+    if not has_onednn(weight):
         return lambda x: F.linear(x.to(dtype), weight, bias)
     tiled = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), rows)
     return lambda x: torch.ops.mkldnn._linear_pointwise(x.to(dtype), tiled, bias, "none", [], "")
@@ -38,12 +26,7 @@ def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Te
 @contextmanager
 def fixed_weights(model: nn.Module, rows: int) -> Iterator[None]:
     """Run the plain linear layers of `model` as `fixed_linear` for the length of the block."""
-    layers: list = [layer for layer in model.modules() if type(layer) in LINEAR_LAYERS and "forward" not in vars(layer)]
-    try:
-        for layer in layers:
-            weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
-            layer.forward = fixed_linear(weight, layer.bias, rows)
+    with ExitStack() as stack:
+        for layer in linear_layers(model):
+            stack.enter_context(replaced(layer, forward=fixed_linear(matrix(layer), layer.bias, rows)))
         yield
-    finally:
-        for layer in layers:
-            vars(layer).pop("forward", None)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
-from .linear import compute_dtype, fixed_linear
+from ..models.cpu_layers import compute_dtype, gradient_to_add_to, linear
+from .linear import fixed_linear
 
 # The per-token results, in the order and under the names that TRL gives them.
 STATISTICS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -56,13 +56,13 @@ class LMHead:
     def fixed(self, rows: int) -> Callable[[Tensor], Tensor]:
         """A function from hidden states to logits (up to a constant for each row), for weights that do not change."""
         with self.precision():
-            linear = fixed_linear(
+            project = fixed_linear(
                 _centred(self.weight.detach(), self.centre(), compute_dtype(self.weight)), self.bias, rows
             )
 
         def logits(hidden: Tensor) -> Tensor:
             with self.precision():
-                return self.finish(linear(hidden))
+                return self.finish(project(hidden))
 
         return logits
 
@@ -91,7 +91,12 @@ class LMHead:
 
 
 def _centred(weight: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype) if centre is None else (weight - centre).to(dtype)
+    if centre is None:
+        return weight.to(dtype)
+    centred = torch.empty_like(weight, dtype=dtype)
+    for rows, out in zip(weight.split(_TILE_WORDS), centred.split(_TILE_WORDS), strict=True):
+        out.copy_(rows - centre)
+    return centred
 
 
 @dataclass
@@ -106,11 +111,11 @@ class _Tiles:
         dtype = self.hidden.dtype
         for first_word in range(0, len(self.head.weight), _TILE_WORDS):
             words = slice(first_word, first_word + _TILE_WORDS)
-            weight = _centred(self.head.weight[words], self.centre, dtype)
+            weight = _centred(self.head.weight.detach()[words], self.centre, dtype)
             bias = None if self.head.bias is None else self.head.bias[words].to(dtype)
             for first_token in range(0, len(self.hidden), _TILE_TOKENS):
                 tokens = slice(first_token, first_token + _TILE_TOKENS)
-                logits = self.head.finish(F.linear(self.hidden[tokens], weight, bias))
+                logits = self.head.finish(linear(self.hidden[tokens], weight, bias))
                 yield tokens, words, weight, logits if self.temperature == 1.0 else logits.div_(self.temperature)
 
 
@@ -176,7 +181,7 @@ class _TiledLogProbs(torch.autograd.Function):
         slope = head.scale / tiles.temperature
         grad_logps = (torch.zeros_like(log_z) if grads[0] is None else grads[0])[:, None] * slope
         grad_hidden = torch.zeros(tiles.hidden.shape)
-        grad_weight = torch.zeros_like(head.weight) if ctx.needs_input_grad[1] else None
+        grad_weight, handed_back = gradient_to_add_to(head.weight) if ctx.needs_input_grad[1] else (None, None)
         grad_bias = torch.zeros_like(head.bias) if ctx.needs_input_grad[2] else None
         for tokens, words, weight, logits in tiles:
             cap_slope = None if head.softcap is None else 1 - (logits * (tiles.temperature / head.softcap)).square()
@@ -192,7 +197,7 @@ class _TiledLogProbs(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias[words] += grad.sum(dim=0)
             grad = grad.to(weight.dtype)
-            grad_hidden[tokens] += grad @ weight
+            grad_hidden[tokens] += linear(grad, weight.T)
             if grad_weight is not None:
-                grad_weight[words] += grad.T @ tiles.hidden[tokens]
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+                grad_weight[words] += linear(grad.T, tiles.hidden[tokens].T)
+        return grad_hidden, handed_back, grad_bias, None, None, None, None

@@ -43,10 +43,11 @@ class _Block:
 
     query_positions: Tensor  # (rows, queries)
     keys: int
+    from_start: bool  # whether every token of the rows is a query
     masks: dict[int | None, Tensor] = field(default_factory=dict)
 
     def mask(self, window: int | None) -> Tensor | None:
-        if self.query_positions.size(1) == self.keys and (window is None or window >= self.keys):
+        if self.from_start and (window is None or window >= self.keys):
             return None
         if window not in self.masks:
             queries = self.query_positions[:, None, :, None]
@@ -66,6 +67,7 @@ class Packing:
     def __init__(self, rows: list[np.ndarray], device: torch.device, round_to: int | None = None) -> None:
         """Attention sees lengths rounded up to `round_to`: on a GPU, fewer calls are worth a little padding."""
         round_to = round_to or (1 if device.type == "cpu" else 128)
+        self._exact_rows = round_to == 1
         self.slots = [np.arange(0)] * len(rows)
         tokens, positions = [], []
         shapes = defaultdict(list)
@@ -80,7 +82,7 @@ class Packing:
                 # Attending from a short prefix again costs less than the mask that would leave it out.
                 first = shared if 4 * shared > length else 0
                 queries, keys = (-(-count // round_to) * round_to for count in (length - first, length))
-                shapes[queries, keys].append((previous, first, shared))
+                shapes[queries, keys, first == 0].append((previous, first, shared))
 
         def joined(parts: list[np.ndarray]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts)).to(device)
@@ -89,7 +91,7 @@ class Packing:
         self._blocks = []
         query_slots, key_slots = [], []
         output_index, outputs = np.empty(size, dtype=np.int64), 0
-        for (queries, keys), members in shapes.items():
+        for (queries, keys, from_start), members in shapes.items():
             query_positions = []
             for slots, first, shared in members:
                 query_positions.append(np.minimum(first + np.arange(queries), len(slots) - 1))
@@ -97,7 +99,7 @@ class Packing:
                 key_slots.append(slots.take(np.arange(keys), mode="clip"))
                 output_index[slots[shared:]] = outputs + np.arange(shared, len(slots)) - first
                 outputs += queries
-            self._blocks.append(_Block(joined(query_positions).view(-1, queries), keys))
+            self._blocks.append(_Block(joined(query_positions).view(-1, queries), keys, from_start))
         self._query_slots, self._key_slots = joined(query_slots), joined(key_slots)
         self._output_index = joined([output_index])
 
@@ -114,5 +116,9 @@ class Packing:
         outputs = []
         for block, *inputs in zip(self._blocks, queries, keys, values, strict=True):
             query, key, value = (x.unflatten(0, (len(block.query_positions), -1)).transpose(1, 2) for x in inputs)
-            outputs.append(attention(query, key, value, block.mask(attention.window)).transpose(1, 2).flatten(0, 1))
+            outputs.append(
+                attention(query, key, value, block.mask(attention.window), self._exact_rows)
+                .transpose(1, 2)
+                .flatten(0, 1)
+            )
         return torch.cat(outputs).index_select(0, self._output_index)

@@ -6,8 +6,8 @@ from typing import Any
 from transformers import AutoProcessor, AutoTokenizer, Trainer
 
 from ..models.base import ModelWithValueHead
-from ..models.loading import find_file, is_adapter, load_model
-from ..models.preparation import keep_updates_exact
+from ..models.loading import find_file, hub_options, is_adapter, load_model
+from ..models.preparation import keep_updates_exact, speed_up
 
 
 class BaseTrainer(Trainer):
@@ -21,6 +21,7 @@ class BaseTrainer(Trainer):
         keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model=model, **kwargs)
+        speed_up(model, self.args.use_cpu)
         # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
         if use_cache is not None:
             model.config.use_cache = use_cache
@@ -35,14 +36,19 @@ def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     if not isinstance(model, str) or not is_adapter(model, **options):
         return model
     if trainer_kwargs.get("processing_class") is None and find_file(model, "tokenizer_config.json", **options):
-        trainer_kwargs["processing_class"] = AutoProcessor.from_pretrained(
-            model, trust_remote_code=args.trust_remote_code
-        )
+        trainer_kwargs["processing_class"] = load_processor(model, args)
     if (quantization := trainer_kwargs.pop("quantization_config", None)) is not None:
         options["quantization_config"] = quantization
     if trainer_kwargs.pop("peft_config", None) is not None:
         raise ValueError(f"{model} is an adapter, and goes on training as it is. Leave out `peft_config`.")
     return load_model(model, **options)
+
+
+def load_processor(model: Any, args: Any) -> Any:
+    source = model if isinstance(model, str) else model.config.name_or_path
+    return AutoProcessor.from_pretrained(
+        source, trust_remote_code=args.trust_remote_code, **hub_options(loading_options(args))
+    )
 
 
 def loading_options(args: Any, other_model: bool = False) -> dict[str, Any]:
@@ -57,6 +63,7 @@ def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_mo
     model = (
         load(source, **loading_options(trainer.args, other_model=True)) if isinstance(source, str | Path) else source
     )
+    speed_up(model, trainer.args.use_cpu)
     ours = trainer._tokenizer.get_vocab()
     origin = str(source) if isinstance(source, str | Path) else model.config.name_or_path
     if origin and origin != trainer.model.config.name_or_path and (theirs := _vocabulary(origin, trainer.args)):

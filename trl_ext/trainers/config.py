@@ -1,11 +1,9 @@
 """What all our configs share."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any
 
-from transformers import TrainingArguments
-
-from ..hardware import has_accelerator, has_fast_bf16, use_all_cores
+from ..hardware import bound_kernel_caches, has_accelerator, has_fast_bf16, use_all_cores
 
 
 class _Help(str):
@@ -21,17 +19,21 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
     return field(default=default, metadata={"help": text})
 
 
-@dataclass
-class BaseConfig(TrainingArguments):
-    """Takes the device and precision from the hardware, and checks each `setting` against its limits."""
+class BaseConfig:
+    """Takes the device and precision from the hardware, and checks each `setting` against its limits.
 
-    def __post_init__(self) -> None:
-        self.use_cpu: bool = self.use_cpu or not has_accelerator()
+    Not a dataclass: as one, it would put transformers' defaults back over TRL's.
+    """
+
+    def __post_init__(self: Any) -> None:
+        self.use_cpu = self.use_cpu or not has_accelerator()
         if self.bf16 is None:
-            self.bf16: bool | None = not self.fp16 and has_fast_bf16(self.use_cpu)
+            self.bf16 = not self.fp16 and has_fast_bf16(self.use_cpu)
         for entry in fields(self):
             self._check(entry.name, **getattr(entry.metadata.get("help"), "limits", {}))
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[misc]
+        if self.use_cpu:
+            bound_kernel_caches()
         if self.use_cpu and self.world_size == 1:
             use_all_cores()
 

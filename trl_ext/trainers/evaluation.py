@@ -44,7 +44,7 @@ class Evaluation(trl.GRPOTrainer):
         for name, values in metrics.items():
             if new := values[logged.get(name, 0) :]:
                 values[-len(new) :] = [sum(new) / len(new)] * len(inputs)
-        return loss.detach().repeat(len(inputs)), None, None
+        return loss.detach(), None, None
 
     def _eval_loss(self, model: Any, batch: Batch) -> Tensor:
         return self.compute_loss(model, batch)

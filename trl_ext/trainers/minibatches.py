@@ -30,14 +30,20 @@ class Minibatches(trl.GRPOTrainer):
     def _prepare_inputs(self, prompts: Any) -> Batch:
         if not self.model.training:
             return self._generate_and_score_completions(prompts)
-        per_epoch = self.args.steps_per_generation
-        updates = per_epoch // gcd(per_epoch, self.args.gradient_accumulation_steps)
+        step_in_epoch = self._step % self.args.steps_per_generation
         if self._rollout is None or self._step_in_rollout == 0:
-            self._rollout = shuffled(self._generate_and_score_completions(prompts), updates)
-        elif self._step % per_epoch == 0 and self.reshuffles_each_epoch:
-            self._rollout = shuffled(self._rollout, updates)
-        rows = np.array_split(np.arange(row_count(self._rollout)), per_epoch)[self._step % per_epoch]
-        return select(self._rollout, rows.tolist(), self.pad_to_multiple_of)
+            self._rollout = self._shuffled(self._generate_and_score_completions(prompts))
+        elif step_in_epoch == 0 and self.reshuffles_each_epoch:
+            self._rollout = self._shuffled(self._rollout)
+        return self._micro_batch(self._rollout, step_in_epoch)
+
+    def _shuffled(self, rollout: Batch) -> Batch:
+        per_epoch = self.args.steps_per_generation
+        return shuffled(rollout, parts=per_epoch // gcd(per_epoch, self.args.gradient_accumulation_steps))
+
+    def _micro_batch(self, rollout: Batch, index: int) -> Batch:
+        rows = np.array_split(np.arange(row_count(rollout)), self.args.steps_per_generation)[index]
+        return select(rollout, rows.tolist(), self.pad_to_multiple_of)
 
     def _passes(self, batch: Batch, budget: int) -> list[Batch]:
         """Cut `batch` by tokens, into as many passes on every rank, since each pass talks to the others."""

@@ -19,14 +19,14 @@ from ..rewards.checks import checked
 from ..rewards.shaping import normalize_scores, total_scores
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.scoring import add_fast_scoring, is_fast
-from .base import BaseTrainer, loading_options, open_policy
+from .base import BaseTrainer, load_processor, loading_options, open_policy
 from .checkpoints import WholeCheckpoints
 from .clock import PhaseClock
 from .evaluation import Evaluation
 from .minibatches import Minibatches
 from .online_config import OnlineConfig
 from .progress import BriefProgress
-from .prompts import check_lengths, check_prompts, named_datasets
+from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
 from .sampling import FastSampling
 
@@ -52,10 +52,11 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         **kwargs: Any,
     ) -> None:
         datasets = {} if kwargs.get("environment_factory") else named_datasets(train_dataset, eval_dataset)
-        for name, dataset in datasets.items():
-            check_prompts(dataset, name)
         kwargs["processing_class"] = processing_class
         model = open_policy(model, args, kwargs)
+        for name, dataset in datasets.items():
+            check_prompts(dataset, name)
+            check_chat_template(dataset, name, lambda: kwargs["processing_class"] or load_processor(model, args))
         reward_funcs = _as_functions(reward_funcs, reward_processing_classes, args)
         # TRL would reload the reference from the policy's path, and so miss any change made in memory.
         with replaced(args, beta=0.0, sync_ref_model=False):

@@ -18,7 +18,7 @@ from ..losses.kl import adapt_kl_coefficient
 from ..models.base import ModelWithValueHead
 from ..overrides import replaced
 from ..rewards.shaping import token_rewards
-from ..rollout.batch import Batch, policy_mask, row_count, select, shuffled, whole_rows
+from ..rollout.batch import Batch, policy_mask, row_count, whole_rows
 from .base import default_args
 from .critic import Critic
 from .online import OnlineTrainer
@@ -189,14 +189,13 @@ class PPOTrainer(OnlineTrainer):
 
     def _fit_separate_critic(self, critic: Critic, rollout: Batch) -> None:
         """All of the critic's updates for this rollout. Its gradients are gone before the policy's are made."""
-        per_epoch, accumulated = self.args.steps_per_generation, self.args.gradient_accumulation_steps
         with self.clock.phase("critic"):
             for _ in range(self.num_iterations):
-                rollout = shuffled(rollout, per_epoch // accumulated)
-                for step, rows in enumerate(np.array_split(np.arange(row_count(rollout)), per_epoch), start=1):
-                    for part in self._passes(select(rollout, rows.tolist()), self.tokens_per_pass):
+                rollout = self._shuffled(rollout)
+                for step in range(self.args.steps_per_generation):
+                    for part in self._passes(self._micro_batch(rollout, step), self.tokens_per_pass):
                         self._value_loss(critic.values(part), part).backward()
-                    if step % accumulated == 0:
+                    if (step + 1) % self.args.gradient_accumulation_steps == 0:
                         if not self._log_update():
                             critic.module.zero_grad()
                         critic.step()

@@ -37,6 +37,14 @@ def check_prompts(dataset: Prompts, name: str) -> None:
             )
 
 
+def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[], Any]) -> None:
+    if not isinstance(next(_prompts(dataset)), str) and load_tokenizer().chat_template is None:
+        raise ValueError(
+            f"Row 0 of the {name} dataset is a chat, and the tokenizer has no chat template. Use an instruction-tuned "
+            "model, set `tokenizer.chat_template`, or give the prompts as text."
+        )
+
+
 def check_lengths(dataset: Prompts, name: str, check: Callable[[list[Any], str, int], Any]) -> None:
     """Call `check(prompts, where, first_row)` on the dataset's prompts, a batch at a time."""
     prompts, first_row = _prompts(dataset), 0

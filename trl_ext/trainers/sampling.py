@@ -7,7 +7,6 @@ import trl
 from datasets import IterableDataset
 from torch import Tensor
 from transformers import GenerationConfig
-from trl.data_utils import is_conversational
 
 from ..models.backbone import context_length, without_peft
 from ..overrides import replaced
@@ -48,13 +47,6 @@ class FastSampling(trl.GRPOTrainer):
             return super().get_train_dataloader()
 
     def _tokenize_prompts(self, prompts: list[Any], where: str = "the batch", first_row: int = 0) -> Any:
-        if is_conversational({"prompt": prompts[0]}) and not (
-            self.chat_template or self.processing_class.chat_template
-        ):
-            raise ValueError(
-                f"Row {first_row} of {where} is a chat, and the tokenizer has no chat template. Use an instruction-"
-                "tuned model, set `tokenizer.chat_template`, or give the prompts as text."
-            )
         prompt_ids, images = super()._tokenize_prompts(prompts)
         positions, new_tokens = context_length(self.model.config), self.max_completion_length or 1
         for row, ids in enumerate(prompt_ids):

@@ -1,0 +1,224 @@
+"""The fast path against each model's own forward pass and `generate`."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from trl.trainer.utils import add_fused_lm_head, pad
+
+from trl_ext.models.preparation import speed_up
+from trl_ext.rollout import lm_head
+from trl_ext.rollout.attention import FAST_ARCHITECTURES, has_fast_path, run_backbone
+from trl_ext.rollout.lm_head import STATISTICS, LMHead
+from trl_ext.rollout.packing import Packing, split_by_tokens
+from trl_ext.rollout.sampling import sample
+from trl_ext.rollout.scoring import add_fast_scoring
+
+# Shared prompts, a shared opening, a repeated row, and rows longer than the sliding window.
+PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 9, 10, 11, 12], [7, 13], [14], [7, 8, 9, 10, 11, 12], [7, 15, 16, 17, 18]]
+COMPLETIONS = [[20, 21, 0], [22], [23, 24, 25, 26, 27, 28, 29], [0], [20, 21, 0], [30, 1, 31]]
+SETTINGS = {"max_new_tokens": 10, "eos_token_id": [0, 9], "do_sample": True}
+
+
+def padded_batch(prompts=PROMPTS, completions=COMPLETIONS):
+    def padded(fill, value=None):
+        parts = [
+            [torch.tensor(row if value is None else [value] * len(row)) for row in rows]
+            for rows in (prompts, completions)
+        ]
+        return pad(parts[0], fill, "left"), pad(parts[1], fill)
+
+    prompt_ids, completion_labels = padded(-100)
+    labels = torch.cat([torch.full_like(prompt_ids, -100), completion_labels], dim=1)
+    return {
+        "input_ids": torch.cat(padded(1), dim=1),
+        "attention_mask": torch.cat(padded(0, 1), dim=1),
+        "labels": labels,
+    }
+
+
+def fast_model(architecture, temperature=1.0, **changes):
+    model = tiny.model(architecture, **changes)
+    speed_up(model)
+    add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy"))
+    add_fast_scoring(model, temperature, ("log_probs", "entropy"))
+    return model
+
+
+def gradients(model, logps, entropy):
+    (logps * torch.linspace(-1, 2, len(logps)) + 0.3 * entropy).sum().backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def plain_results(architecture):
+    model = tiny.model(architecture)
+    rows = [tiny.solo_logps(model, *row, temperature=0.7) for row in zip(PROMPTS, COMPLETIONS, strict=True)]
+    logps, entropy = (torch.cat(column) for column in zip(*rows, strict=True))
+    return logps, entropy, gradients(model, logps, entropy)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("architecture", [*FAST_ARCHITECTURES, "opt", "mamba"])
+def test_log_probs_and_gradients_equal_those_of_each_row_alone(architecture, checkpointing):
+    model = fast_model(architecture, temperature=0.7)
+    assert has_fast_path(model) == (architecture in FAST_ARCHITECTURES)
+    if checkpointing:
+        model.activation_checkpointing_enable()
+    output = model(**padded_batch(), fused_lm_head=True)
+    logps, entropy = output.log_probs[output.label_mask], output.entropy[output.label_mask]
+    assert_close((logps, entropy, gradients(model, logps, entropy)), plain_results(architecture), atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gemma2", "qwen3"])
+def test_bf16_gradients_point_the_same_way(architecture):
+    model = fast_model(architecture, temperature=0.7)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = model(**padded_batch(), fused_lm_head=True)
+    logps, entropy = output.log_probs[output.label_mask], output.entropy[output.label_mask]
+    plain_logps, _, plain_gradients = plain_results(architecture)
+    assert logps.dtype == torch.float32
+    assert_close(logps, plain_logps, atol=0.1, rtol=0)
+    for name, gradient in gradients(model, logps, entropy).items():
+        assert (gradient - plain_gradients[name]).norm() < 0.1 * plain_gradients[name].norm(), name
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe"])
+def test_the_router_loss_counts_a_shared_prompt_for_every_row(architecture):
+    batch = padded_batch()
+    positions = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    expected = tiny.model(architecture)(**batch, position_ids=positions, output_router_logits=True).aux_loss
+    assert_close(fast_model(architecture)(**batch, fused_lm_head=True, output_router_logits=True).aux_loss, expected)
+
+
+@given(st.lists(st.lists(st.integers(7, 9), min_size=1, max_size=9), min_size=1, max_size=5), st.sampled_from([1, 4]))
+@torch.no_grad()
+def test_any_rows_pack_into_their_distinct_prefixes(rows, round_to):
+    backbone = tiny.model("qwen3").base_model
+    packing = Packing([np.array(row) for row in rows], torch.device("cpu"), round_to)
+    assert len(packing.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    hidden = run_backbone(backbone, packing.tokens, packing.positions, packing).last_hidden_state[0]
+    for row, slots in zip(rows, packing.slots, strict=True):
+        assert_close(hidden[slots], backbone(torch.tensor([row])).last_hidden_state[0], atol=1e-4, rtol=0)
+
+
+def test_a_token_budget_counts_a_shared_prefix_once_and_leaves_a_long_row_alone():
+    rows = [np.array(row) for row in ([1, 2, 3, 4], [5] * 20, [1, 2, 3, 6], [7, 8])]
+    assert split_by_tokens(rows, budget=5) == [[0, 2], [1], [3]]
+
+
+@pytest.mark.parametrize("softcap", [None, 2.0])
+def test_the_tiled_head_equals_full_logits(softcap, monkeypatch):
+    monkeypatch.setattr(lm_head, "_TILE_WORDS", 16)
+    monkeypatch.setattr(lm_head, "_TILE_TOKENS", 4)
+    hidden, weight, bias = inputs = [torch.randn(shape, requires_grad=True) for shape in ((10, 8), (37, 8), (37,))]
+    logits = (hidden @ weight.T + bias) * 0.5
+    logits = (logits if softcap is None else softcap * torch.tanh(logits / softcap)) / 0.7
+    targets = torch.cat([torch.randint(37, (7,)), logits[7:].argmax(1)])
+    plain = torch.distributions.Categorical(logits=logits)
+    expected = (
+        plain.log_prob(targets),
+        plain.entropy(),
+        plain.probs.square().sum(1).log(),
+        logits.mean(1),
+        logits.argmax(1) == targets,
+    )
+
+    results = tuple(LMHead(weight, bias, 0.5, softcap).statistics(hidden, targets, 0.7, STATISTICS).values())
+    assert_close(results, expected)
+    found = []
+    for logps, entropy, *_ in (results, expected):
+        (logps - 2 * entropy).sum().backward()
+        found.append([x.grad for x in inputs])
+        hidden.grad = weight.grad = bias.grad = None
+    assert_close(*found, atol=1e-4, rtol=0)
+
+
+def test_bf16_log_probs_stay_sharp_when_all_logits_are_far_from_zero():
+    hidden, weight, targets = torch.ones(64, 8) + torch.randn(64, 8) / 4, torch.randn(500, 8) / 4 - 12, torch.arange(64)
+    expected = (hidden @ weight.T).log_softmax(1)[targets, targets]
+    with torch.autocast("cpu", torch.bfloat16):
+        results = LMHead(weight, None).statistics(hidden, targets, 1.0, STATISTICS)
+    assert_close(results["log_probs"], expected, atol=0.02, rtol=0)
+    assert_close(results["mean_logits"], (hidden @ weight.T).mean(1), atol=0.02, rtol=0)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_the_largest_tensor_does_not_grow_with_the_batch_or_the_prompt():
+    def largest(rows, prompt_length):
+        model = fast_model("llama", vocab_size=8000)
+        batch = padded_batch(
+            torch.randint(8000, (rows, prompt_length)).tolist(), torch.randint(8000, (rows, 32)).tolist()
+        )
+        with LargestTensor() as watch:
+            model(**batch, fused_lm_head=True).loss.backward()
+        return watch.size
+
+    assert largest(32, 2) == largest(96, 30) < 32 * 32 * 8000 / 4
+
+
+@pytest.mark.parametrize("check_every", [1, 3])
+@pytest.mark.parametrize("architecture", FAST_ARCHITECTURES)
+def test_the_likeliest_completions_equal_those_of_generate(architecture, check_every):
+    model = tiny.model(architecture).eval()
+    shaping = {"repetition_penalty": 1.5, "min_new_tokens": 2, "suppress_tokens": [20]}
+    settings = SETTINGS | shaping | {"eos_token_id": list(range(0, 32, 5))}
+    expected = [
+        model.generate(torch.tensor([prompt]), **settings | {"do_sample": False}, pad_token_id=1)[
+            0, len(prompt) :
+        ].tolist()
+        for prompt in PROMPTS
+    ]
+    assert sample(model, PROMPTS, settings | {"top_k": 1}, prefill_tokens=8, check_every=check_every) == expected
+
+
+@pytest.mark.parametrize(
+    "shaping", [{"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.7, "temperature": 1.5}, {"min_p": 0.3}]
+)
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "gemma2", "mixtral"])
+def test_samples_follow_the_distribution_of_generate(architecture, shaping):
+    model, draws = tiny.model(architecture).eval(), 4000
+    settings = SETTINGS | {"top_k": 0, "max_new_tokens": 2, "eos_token_id": [-1]} | shaping
+
+    def next_token(prompts):
+        options = settings | {"max_new_tokens": 1, "eos_token_id": None, "output_scores": True}
+        return model.generate(torch.tensor(prompts), **options, return_dict_in_generate=True).scores[0].softmax(1)
+
+    joint = next_token([PROMPTS[0]]).T * next_token([[*PROMPTS[0], token] for token in range(tiny.VOCABULARY)])
+    first, second = torch.tensor(sample(model, [PROMPTS[0]] * draws, settings, prefill_tokens=64)).T
+    counts = torch.zeros_like(joint).index_put_((first, second), torch.tensor(1.0), accumulate=True)
+    assert not counts[joint == 0].any()
+    for axis in (0, 1):
+        expected = draws * joint.sum(axis)
+        assert ((counts.sum(axis) - expected).abs() <= 4.5 * expected.sqrt() + 1).all()
+
+
+def test_sampling_reads_each_prompt_once_and_drops_finished_rows():
+    model, fed = tiny.model().eval(), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    completions = sample(model, [[7, 8, 9]] * 20 + [[10, 11]] * 20, SETTINGS, prefill_tokens=64)
+    assert len(set(map(len, completions))) > 3
+    assert fed[0] == 5
+    assert sum(fed[1:]) == sum(len(completion) - 1 for completion in completions)
+
+
+def test_a_model_works_as_before_after_the_fast_path_has_run():
+    model, batch = fast_model("gemma2").eval(), padded_batch()
+    sample(model, PROMPTS, SETTINGS, prefill_tokens=64)
+    model(**batch, fused_lm_head=True)
+    assert_close(model(**batch).logits, tiny.model("gemma2")(**batch).logits)
+
+
+def test_rotary_embeddings_that_depend_on_the_batch_take_the_plain_path():
+    assert not has_fast_path(tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
