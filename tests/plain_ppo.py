@@ -14,7 +14,7 @@ def standardised(rows, keep_mean=False):
 
 
 def plain_ppo(policy, reference, head, rows, scores, args, optimizer_class, policy_batches, critic_batches):
-    """Train on `rows` of (prompt, completion), taking them in the given minibatches. Returns the critic and the logs."""
+    """Train on `rows` of (prompt, completion), in the given minibatches. Returns the critic and the logs."""
     backbone = copy.deepcopy(policy.base_model) if args.critic == "separate" else policy.base_model
     critic = torch.nn.ModuleList([head, backbone] if args.critic == "separate" else [head])
 

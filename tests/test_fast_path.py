@@ -157,7 +157,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_the_largest_tensor_does_not_grow_with_the_batch_or_the_prompt():
     def largest(rows, prompt_length):
-        model = fast_model("llama", vocab_size=8000)
+        model = fast_model("llama", vocab_size=8000, num_attention_heads=2)
         batch = padded_batch(
             torch.randint(8000, (rows, prompt_length)).tolist(), torch.randint(8000, (rows, 32)).tolist()
         )

@@ -94,7 +94,7 @@ def token_sum(completion_ids, **kwargs):
     return [sum(ids) % 7 / 3 for ids in completion_ids]
 
 
-def ppo(policy=None, reward=token_sum, data=None, trainer=None, kind="PPO", **settings):
+def ppo(policy=None, reward=token_sum, data=None, trainer=None, kind="PPO", library=trl_ext, **settings):
     """A trainer that takes 4 steps on 2 rollouts of 4 completions. `trainer` holds more of its arguments."""
     defaults = {
         "output_dir": "out",
@@ -109,10 +109,10 @@ def ppo(policy=None, reward=token_sum, data=None, trainer=None, kind="PPO", **se
         "save_strategy": "no",
         "disable_tqdm": True,
     }
-    return getattr(trl_ext, f"{kind}Trainer")(
+    return getattr(library, f"{kind}Trainer")(
         model() if policy is None else policy,
         reward,
-        getattr(trl_ext, f"{kind}Config")(**defaults | settings),
+        getattr(library, f"{kind}Config")(**defaults | settings),
         dataset() if data is None else data,
         **{"processing_class": tokenizer()} | (trainer or {}),
     )
@@ -179,3 +179,31 @@ def solo_logps(lm, prompt, completion, temperature=1.0):
     logits = lm(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1] / temperature
     distribution = torch.distributions.Categorical(logits=logits.float())
     return distribution.log_prob(torch.tensor(completion)), distribution.entropy()
+
+
+SUPERVISED = {
+    "output_dir": "out",
+    "bf16": False,
+    "use_cpu": True,
+    "max_steps": 2,
+    "per_device_train_batch_size": 8,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
+ANSWERS = [" c d", " e f g h i j", " k", " n a", " o p q r s", " b b b b", " a x y", " k a"]
+
+
+def supervised(kind, policy=None, data=None, trainer=None, library=trl_ext, **settings):
+    """An SFT or DPO trainer of ours, or of `library`, that takes 2 steps of plain SGD on all 8 rows."""
+    columns = {"completion": ANSWERS} if kind == "SFT" else {"chosen": ANSWERS, "rejected": ANSWERS[::-1]}
+    return getattr(library, f"{kind}Trainer")(
+        model() if policy is None else policy,
+        args=getattr(library, f"{kind}Config")(**SUPERVISED | settings),
+        train_dataset=dataset(**columns) if data is None else data,
+        **{"processing_class": tokenizer()} | (trainer or {}),
+    )

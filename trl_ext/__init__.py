@@ -7,15 +7,27 @@ if TYPE_CHECKING:
     from .models.causal_lm import AutoModelForCausalLMWithValueHead as AutoModelForCausalLMWithValueHead
     from .models.value_model import ValueModel as ValueModel
     from .rewards.running import RunningMeanStd as RunningMeanStd
+    from .trainers.dpo import DPOTrainer as DPOTrainer
+    from .trainers.dpo_config import DPOConfig as DPOConfig
+    from .trainers.grpo import GRPOTrainer as GRPOTrainer
+    from .trainers.grpo_config import GRPOConfig as GRPOConfig
     from .trainers.ppo import PPOTrainer as PPOTrainer
     from .trainers.ppo_config import PPOConfig as PPOConfig
+    from .trainers.sft import SFTTrainer as SFTTrainer
+    from .trainers.sft_config import SFTConfig as SFTConfig
 
 # Imported on first use, because torch and transformers take seconds to load.
 _MODULES = {
     "AutoModelForCausalLMWithValueHead": "models.causal_lm",
+    "DPOConfig": "trainers.dpo_config",
+    "DPOTrainer": "trainers.dpo",
+    "GRPOConfig": "trainers.grpo_config",
+    "GRPOTrainer": "trainers.grpo",
     "PPOConfig": "trainers.ppo_config",
     "PPOTrainer": "trainers.ppo",
     "RunningMeanStd": "rewards.running",
+    "SFTConfig": "trainers.sft_config",
+    "SFTTrainer": "trainers.sft",
     "ValueModel": "models.value_model",
 }
 __all__ = list(_MODULES)

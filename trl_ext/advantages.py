@@ -70,3 +70,17 @@ def gae(
         next_value = torch.where(mask[:, t], values[:, t], next_value)
         advantages[:, t] = next_advantage
     return advantages.where(mask, 0.0), (advantages + values).where(mask, 0.0)
+
+
+def group_advantages(scores: Tensor, group_size: int, scale: str) -> Tensor:
+    """GRPO's advantages: each of `scores` (B,) less its group's mean, scaled as TRL's `scale_rewards` says.
+
+    A score of NaN is left out of the statistics, and gets 0.
+    """
+    groups = scores.double().view(-1, group_size)
+    advantages = groups - groups.nanmean(dim=1, keepdim=True)
+    if scale != "none":
+        pools = groups if scale == "group" else groups.view(1, -1)
+        squares = (pools - pools.nanmean(dim=1, keepdim=True)).square().nansum(dim=1, keepdim=True)
+        advantages /= (squares / ((~pools.isnan()).sum(dim=1, keepdim=True) - 1)).sqrt() + 1e-4
+    return advantages.flatten().nan_to_num().float()

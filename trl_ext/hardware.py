@@ -24,7 +24,7 @@ def has_fast_bf16(use_cpu: bool) -> bool:
 
 
 def bound_kernel_caches() -> None:
-    """oneDNN keeps code for 1,024 shapes, hundreds of megabytes, and packed batches seldom have the same shape twice."""
+    """oneDNN keeps code for 1,024 shapes, hundreds of megabytes, and packed batches seldom repeat a shape."""
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "192")
 
@@ -44,15 +44,25 @@ def _allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def tokens_per_pass(config: PreTrainedConfig, device: torch.device, checkpointing: bool) -> int:
-    """About as many tokens as keep a backward pass's activations within a quarter of a GPU, or 512 MB on a CPU."""
+def memory_of(device: torch.device) -> int:
+    return (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else psutil.virtual_memory().total
+    )
+
+
+def tokens_that_fit(config: PreTrainedConfig, room: int, checkpointing: bool = False) -> int:
+    """About how many tokens keep a backward pass's activations within `room` bytes."""
     config = config.get_text_config()
     width = getattr(config, "intermediate_size", None)
     width = width if isinstance(width, int) else 4 * config.hidden_size
     layer_bytes = 34 * config.hidden_size + 8 * width
     layers = config.num_hidden_layers
-    token_bytes = layer_bytes + layers * 4 * config.hidden_size if checkpointing else layers * layer_bytes
-    room = (
-        torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _CPU_ACTIVATION_BYTES
-    )
-    return max(room // token_bytes, _FEWEST_TOKENS)
+    return room // (layer_bytes + layers * 4 * config.hidden_size if checkpointing else layers * layer_bytes)
+
+
+def tokens_per_pass(config: PreTrainedConfig, device: torch.device, checkpointing: bool, group_size: int) -> int:
+    """A quarter of a GPU's memory. A CPU gains little from long passes, unless they share a group's prompt."""
+    room = _CPU_ACTIVATION_BYTES * min(group_size, 4) if device.type == "cpu" else memory_of(device) // 4
+    return max(tokens_that_fit(config, room, checkpointing), _FEWEST_TOKENS)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from ..models.cpu_layers import compute_dtype
 from ..overrides import ConfigView
 from .cpu_attention import CpuAttention
 
@@ -141,7 +142,7 @@ def _attention_forward(
 ) -> tuple[Tensor, None]:
     attention = Attention(module.layer_idx, scaling, sliding_window, softcap, dropout)
     # Under autocast, rotary embeddings leave queries and keys wider than values.
-    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    query, key, value = (x[0].transpose(0, 1).to(compute_dtype(value)) for x in (query, key, value))
     return row_layout.attend(attention, query, key, value)[None], None
 
 

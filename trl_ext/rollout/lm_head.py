@@ -48,6 +48,10 @@ class LMHead:
             return None
         return self.weight.detach()[:: max(len(self.weight) // 1024, 1)].float().mean(dim=0)
 
+    def matrix(self) -> Tensor:
+        """The whole weight, centred and ready for a product."""
+        return _centred(self.weight.detach(), self.centre(), compute_dtype(self.weight))
+
     def finish(self, products: Tensor) -> Tensor:
         """Turn the output layer's `products` into float32 logits."""
         logits = products.float() if self.scale == 1.0 else products.float() * self.scale
@@ -56,9 +60,7 @@ class LMHead:
     def fixed(self, rows: int) -> Callable[[Tensor], Tensor]:
         """A function from hidden states to logits (up to a constant for each row), for weights that do not change."""
         with self.precision():
-            project = fixed_linear(
-                _centred(self.weight.detach(), self.centre(), compute_dtype(self.weight)), self.bias, rows
-            )
+            project = fixed_linear(self.matrix(), self.bias, rows)
 
         def logits(hidden: Tensor) -> Tensor:
             with self.precision():

@@ -5,6 +5,7 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from peft import PeftModel
 from torch import Tensor
@@ -18,6 +19,8 @@ from .lm_head import LMHead
 from .packing import Packing, unpadded_rows
 
 _FAST_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "output_router_logits"}
+# A padding-free batch also has these, which say nothing that its positions do not.
+_FAST_INPUTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 
 
 @dataclass
@@ -41,16 +44,29 @@ def run_padded(
 ) -> Any:
     """Run `backbone` on padded rows, packing them if it can. The outputs on padding mean nothing."""
     kwargs.pop("use_cache", None)
-    if attention_mask is None or "position_ids" in kwargs or not has_fast_path(backbone):
+    rows = _rows(input_ids, attention_mask, kwargs.get("position_ids")) if has_fast_path(backbone) else None
+    if rows is None or (attention_mask is None and "flash" in backbone.config._attn_implementation):
         kwargs = position_inputs(backbone, attention_mask) | kwargs
         return backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **kwargs)
-    packing = Packing(unpadded_rows(input_ids, attention_mask), input_ids.device)
-    output = run_backbone(backbone, packing.tokens, packing.positions, packing, **kwargs)
-    slots = packing.padded_slots(attention_mask).flatten()
+    packing = Packing(rows, input_ids.device)
+    routing = {"output_router_logits": True} if kwargs.get("output_router_logits") else {}
+    output = run_backbone(backbone, packing.tokens, packing.positions, packing, **routing)
+    slots = packing.padded_slots(torch.ones_like(input_ids) if attention_mask is None else attention_mask).flatten()
     output.last_hidden_state = output.last_hidden_state[0].index_select(0, slots).unflatten(0, input_ids.shape)
     if output.get("router_logits"):
         output.router_logits = tuple(logits.index_select(0, slots) for logits in output.router_logits)
     return output
+
+
+def _rows(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> list[np.ndarray] | None:
+    """The texts of a padded or a padding-free batch, or `None` if it says anything else about its positions."""
+    if position_ids is None:
+        return None if attention_mask is None else unpadded_rows(input_ids, attention_mask)
+    positions = position_ids.flatten().cpu().numpy()
+    counts_from_zero = positions[0] == 0 and ((positions[1:] == 0) | (np.diff(positions) == 1)).all()
+    if attention_mask is not None or position_ids.shape != input_ids.shape or not counts_from_zero:
+        return None
+    return np.split(input_ids.flatten().cpu().numpy(), np.flatnonzero(positions == 0)[1:])
 
 
 def add_fast_scoring(
@@ -59,7 +75,10 @@ def add_fast_scoring(
     outputs: tuple[str, ...] = ("log_probs",),
     cast_lm_head_to_fp32: bool = False,
 ) -> None:
-    """Make `model(..., fused_lm_head=True)` return `ScoredTokens`. Call it after TRL's `add_fused_lm_head`."""
+    """Make `model(..., fused_lm_head=True)` return `ScoredTokens`. Call it after TRL's `add_fused_lm_head`.
+
+    A call may bring its own `score_tokens(head, hidden, targets)` to use in the place of `LMHead.statistics`.
+    """
     fast, lm = is_fast(model), without_peft(model)
     trl_forward = lm.forward
 
@@ -68,20 +87,20 @@ def add_fast_scoring(
         if not fused_lm_head:
             return trl_forward(*args, **kwargs)
         inputs = {name: value for name, value in kwargs.items() if value is not None}
-        if fast and not args and inputs.keys() <= _FAST_INPUTS:
-            return _score(self, LMHead.of(self, cast_lm_head_to_fp32), temperature, outputs, **inputs)
+        score_tokens = inputs.pop("score_tokens", None)
+        if score_tokens or (fast and not args and inputs.keys() <= _FAST_INPUTS):
+            score_tokens = score_tokens or functools.partial(LMHead.statistics, temperature=temperature, wanted=outputs)
+            return _score(self, functools.partial(score_tokens, LMHead.of(self, cast_lm_head_to_fp32)), **inputs)
         return _score_with_trl(self, functools.partial(trl_forward, *args, fused_lm_head=True), inputs)
 
     lm.forward = types.MethodType(forward, lm)
 
 
-def _score(
-    lm: PreTrainedModel, head: LMHead, temperature: float, outputs: tuple[str, ...], labels: Tensor, **inputs: Any
-) -> ScoredTokens:
+def _score(lm: PreTrainedModel, score_tokens: Any, labels: Tensor, **inputs: Any) -> ScoredTokens:
     output = run_padded(lm.base_model, **inputs)
     hidden, targets = output.last_hidden_state, labels[:, 1:]
     mask = targets != -100
-    statistics = head.statistics(hidden[:, :-1][mask], targets[mask], temperature, outputs)
+    statistics = score_tokens(hidden[:, :-1][mask], targets[mask])
     padded = {name: x.new_zeros(mask.shape).masked_scatter(mask, x) for name, x in statistics.items()}
     loss = -statistics["log_probs"].sum() / mask.sum().clamp(min=1)
     aux_loss = None

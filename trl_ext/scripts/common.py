@@ -9,6 +9,8 @@ from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 from ..trainers.config import setting
 from .data_files import read_dataset, train_and_held_out
 
+DEFAULT_MODEL = "distilbert/distilgpt2"
+
 
 @dataclass
 class ScriptArguments(trl.ScriptArguments):
@@ -25,13 +27,14 @@ class Run:
 
     @classmethod
     def parse(
-        cls, script_class: type, config_class: type, argv: list[str] | None, defaults: dict, demo_defaults: dict
+        cls, script_class: type, config_class: type, argv: list[str] | None, output_dir: str, demo_defaults: dict
     ) -> "Run":
-        """Flags win over `--config` YAML, and that over `defaults`. `demo_defaults` suit only the embedded data."""
+        """Flags win over `--config` YAML, and that over `demo_defaults`, which apply only to the embedded data."""
         probe = TrlParser(ScriptArguments, add_help=False, allow_abbrev=False)
         script, _ = probe.parse_args_and_config(argv, return_remaining_strings=True, fail_with_unknown_args=False)
         parser = TrlParser((script_class, config_class, ModelConfig))
-        parser.set_defaults(**defaults, **({} if script.dataset_name else demo_defaults))
+        parser.set_defaults(model_name_or_path=DEFAULT_MODEL, output_dir=output_dir)
+        parser.set_defaults(**({} if script.dataset_name else demo_defaults))
         return cls(*parser.parse_args_and_config(argv))
 
     def trainer_arguments(self, embedded: Any) -> dict[str, Any]:

@@ -17,3 +17,25 @@ def _split(rows: list[dict]) -> DatasetDict:
 
 def review_openings() -> DatasetDict:
     return _split([{"prompt": line} for line in _lines("review_openings.txt")])
+
+
+def _review_pairs() -> list[dict]:
+    """Each opening that ends in "is" or "was", with a kind and an unkind way to go on."""
+    openings = [line for line in _lines("review_openings.txt") if line.endswith((" is", " was"))]
+    endings = [line.split(" | ") for line in _lines("review_endings.txt")]
+    return [
+        {"prompt": opening, "chosen": f" {kind}", "rejected": f" {unkind}"}
+        for row, opening in enumerate(openings)
+        for kind, unkind in endings[row % 4 :: 4]
+    ]
+
+
+def review_preferences() -> DatasetDict:
+    return _split(_review_pairs())
+
+
+def reviews() -> DatasetDict:
+    pairs = enumerate(_review_pairs())
+    return _split(
+        [{"prompt": pair["prompt"], "completion": pair["chosen" if row % 2 else "rejected"]} for row, pair in pairs]
+    )

@@ -1,4 +1,4 @@
-"""Train with PPO, and show the model before and after."""
+"""Train with PPO or GRPO, and show the model before and after."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,24 +8,28 @@ from rich.table import Table
 from rich.text import Text
 
 from ..trainers.config import setting
+from ..trainers.grpo import GRPOTrainer
+from ..trainers.grpo_config import GRPOConfig
 from ..trainers.ppo import PPOTrainer
 from ..trainers.ppo_config import PPOConfig
 from .common import Run, ScriptArguments, train_and_save
 from .embedded import review_openings
 from .rewards import load_rewards
 
-DEFAULT_MODEL = "distilbert/distilgpt2"
-SENTIMENT_PPO = {
+_SENTIMENT = {
     "max_completion_length": 24,
     "per_device_train_batch_size": 32,
     "per_device_eval_batch_size": 128,
     "num_generations_eval": 8,
-    "max_steps": 48,
+    "num_iterations": 1,
+    "max_steps": 28,
     "learning_rate": 1e-4,
     "beta": 0.1,
-    "logging_steps": 4,
+    "logging_steps": 2,
     "save_strategy": "no",
 }
+SENTIMENT_PPO = _SENTIMENT | {"lam": 1.0}
+SENTIMENT_GRPO = _SENTIMENT | {"num_generations": 4, "beta": 0.3, "disable_dropout": True}
 _SAMPLES_SHOWN = 5
 
 
@@ -43,13 +47,22 @@ class PPOArguments(OnlineArguments):
 
 
 def ppo(argv: list[str] | None = None) -> None:
-    defaults = {"model_name_or_path": DEFAULT_MODEL, "output_dir": "outputs/ppo"}
-    run = Run.parse(PPOArguments, PPOConfig, argv, defaults, SENTIMENT_PPO)
+    run = Run.parse(PPOArguments, PPOConfig, argv, "outputs/ppo", SENTIMENT_PPO)
     trainer = PPOTrainer(
         **run.trainer_arguments(review_openings),
         reward_funcs=load_rewards(run.script, run.args),
         ref_model=run.script.ref_model_name_or_path,
         value_model=run.script.value_model_name_or_path,
+    )
+    train_and_compare(trainer)
+
+
+def grpo(argv: list[str] | None = None) -> None:
+    run = Run.parse(OnlineArguments, GRPOConfig, argv, "outputs/grpo", SENTIMENT_GRPO)
+    trainer = GRPOTrainer(
+        **run.trainer_arguments(review_openings),
+        reward_funcs=load_rewards(run.script, run.args),
+        ref_model=run.script.ref_model_name_or_path,
     )
     train_and_compare(trainer)
 
@@ -70,7 +83,7 @@ def _show(before: tuple[dict, list], after: tuple[dict, list], samples_per_promp
     )
     for old, new in list(zip(before[1], after[1], strict=True))[::samples_per_prompt][:_SAMPLES_SHOWN]:
         table.add_row(_text(old["prompt"]), _text(old["completion"]), _text(new["completion"]))
-    for name, key in (("mean reward", "eval_reward"), ("mean KL", "eval_objective/kl")):
+    for name, key in (("mean reward", "eval_reward"), ("KL", "eval_objective/kl"), ("KL per token", "eval_kl")):
         if key in after[0]:
             table.add_row(name, f"{before[0][key]:.3f}", f"{after[0][key]:.3f}", style="bold")
     Console().print(table)

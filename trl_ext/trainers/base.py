@@ -8,6 +8,7 @@ from transformers import AutoProcessor, AutoTokenizer, Trainer
 from ..models.base import ModelWithValueHead
 from ..models.loading import find_file, hub_options, is_adapter, load_model
 from ..models.preparation import keep_updates_exact, speed_up
+from ..rollout.scoring import is_fast
 
 
 class BaseTrainer(Trainer):
@@ -21,10 +22,16 @@ class BaseTrainer(Trainer):
         keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model=model, **kwargs)
-        speed_up(model, self.args.use_cpu)
+        prepare_layers(model, self)
         # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
         if use_cache is not None:
             model.config.use_cache = use_cache
+
+
+def prepare_layers(model: Any, trainer: Any) -> None:
+    speed_up(
+        model, trainer.args.use_cpu and is_fast(model) and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+    )
 
 
 def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
@@ -63,7 +70,7 @@ def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_mo
     model = (
         load(source, **loading_options(trainer.args, other_model=True)) if isinstance(source, str | Path) else source
     )
-    speed_up(model, trainer.args.use_cpu)
+    prepare_layers(model.pretrained_model if isinstance(model, ModelWithValueHead) else model, trainer)
     ours = trainer._tokenizer.get_vocab()
     origin = str(source) if isinstance(source, str | Path) else model.config.name_or_path
     if origin and origin != trainer.model.config.name_or_path and (theirs := _vocabulary(origin, trainer.args)):

@@ -71,7 +71,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
             disable_dropout(self.model)
         self.is_fast = is_fast(self.model)
         self.tokens_per_pass = args.max_tokens_per_pass or tokens_per_pass(
-            self.model.config, self.accelerator.device, bool(args.activation_checkpointing)
+            self.model.config, self.accelerator.device, bool(args.activation_checkpointing), self.num_generations
         )
         add_fast_scoring(self.model, self.temperature, ("log_probs", "entropy"), args.cast_lm_head_to_fp32)
         self._set_up_reference(ref_model)
@@ -132,8 +132,19 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
         return self.accelerator.reduce(x, "sum")
 
+    @property
+    def _current_metrics(self) -> dict[str, list[float]]:
+        return self._metrics["train" if self.model.training else "eval"]
+
     def _record(self, name: str, value: Tensor | float) -> None:
-        self._metrics["train" if self.model.training else "eval"][name].append(float(value))
+        self._current_metrics[name].append(float(value))
+
+    def _show_advantages(self, advantages: Tensor) -> None:
+        """Put ours in the place of the advantages that TRL has just noted for `log_completions`."""
+        shown, ours = self._logs["advantages"], self.accelerator.gather(advantages).tolist()
+        for _ in range(min(len(shown), len(ours))):
+            shown.pop()
+        shown.extend(ours)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self.model.training and (seconds := self.clock.seconds):

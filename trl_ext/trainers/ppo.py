@@ -67,6 +67,7 @@ class PPOTrainer(OnlineTrainer):
         if "old_per_token_logps" not in batch:
             self._score_with_policy(batch)
         self._add_advantages(batch, self._shape_rewards(batch))
+        self._current_metrics.pop("frac_reward_zero_std")  # TRL's, about groups
         if self.model.training:
             self._stopped_early = False
             if self.critic and self.critic.model:
@@ -241,14 +242,6 @@ class PPOTrainer(OnlineTrainer):
         for name, mean in means.items():
             self._record(name, mean)
         return means
-
-    def _show_advantages(self, advantages: Tensor) -> None:
-        """Put ours in the place of the group-relative advantages that TRL has just logged."""
-        shown, ours = self._logs["advantages"], self.accelerator.gather(advantages).tolist()
-        for _ in range(min(len(shown), len(ours))):
-            shown.pop()
-        shown.extend(ours)
-        self._metrics["train" if self.model.training else "eval"].pop("frac_reward_zero_std")
 
     # Checkpoints
 

@@ -1,4 +1,4 @@
-"""The frozen model that the policy is kept near."""
+"""Frozen models: the reference that the policy is kept near, and a teacher."""
 
 from pathlib import Path
 from typing import Any
@@ -16,32 +16,35 @@ from .base import open_companion
 _FILE = "reference.safetensors"
 
 
+def frozen_companion(source: Any, trainer: Any, argument: str, stays_fixed: bool = True) -> Any:
+    """`source` (an id, path or model) frozen on the trainer's device. The policy's own weights are copied first."""
+    model = open_companion(source, trainer, argument)
+    if set(model.parameters()) & set(trainer.model.parameters()):
+        model = twin(model, share_frozen=stays_fixed)
+    can_round = stays_fixed and model is not source and is_fast(model) and not isinstance(model, PeftModel)
+    is_bf16 = trainer.accelerator.mixed_precision == "bf16"
+    return freeze(model, torch.bfloat16 if can_round and is_bf16 else None).to(trainer.accelerator.device)
+
+
 class Reference:
     """The given model, or else the policy as it is now, sharing whatever the policy keeps frozen."""
 
     def __init__(self, trainer: Any, given: Any = None) -> None:
         args, policy = trainer.args, trainer.model
-        source = policy if given is None else open_companion(given, trainer, "ref_model")
-        model = twin(source, share_frozen=not args.sync_ref_model) if source is policy or source is given else source
-        # A reference that follows the policy cannot be rebuilt on a resume, so checkpoints carry it.
-        follows_policy = source is policy or args.sync_ref_model
-        self._own_weights = {
-            name: weight
-            for name, weight in model.named_parameters()
-            if follows_policy and (weight.requires_grad or args.sync_ref_model)
-        }
-        can_round = is_fast(model) and not isinstance(model, PeftModel) and not args.sync_ref_model
-        freeze(model, torch.bfloat16 if can_round and trainer.accelerator.mixed_precision == "bf16" else None)
-        add_fused_lm_head(without_peft(model), args.temperature, args.cast_lm_head_to_fp32)
-        add_fast_scoring(model, args.temperature, cast_lm_head_to_fp32=args.cast_lm_head_to_fp32)
-        self.model = model.to(trainer.accelerator.device)
+        self.model = frozen_companion(policy if given is None else given, trainer, "ref_model", not args.sync_ref_model)
+        add_fused_lm_head(without_peft(self.model), args.temperature, args.cast_lm_head_to_fp32)
+        add_fast_scoring(self.model, args.temperature, cast_lm_head_to_fp32=args.cast_lm_head_to_fp32)
+        # What came from the policy cannot be rebuilt on a resume, so checkpoints carry it.
+        shared = set(policy.parameters())
+        own = {name: weight for name, weight in self.model.named_parameters() if weight not in shared}
+        self._saved_weights = own if given is None or args.sync_ref_model else {}
         self._should_save = args.should_save
 
     def save(self, folder: Path) -> None:
-        if self._own_weights and self._should_save:
-            save_file({name: weight.contiguous() for name, weight in self._own_weights.items()}, folder / _FILE)
+        if self._saved_weights and self._should_save:
+            save_file({name: weight.contiguous() for name, weight in self._saved_weights.items()}, folder / _FILE)
 
     def load(self, folder: Path) -> None:
-        if self._own_weights and (folder / _FILE).exists():
+        if self._saved_weights and (folder / _FILE).exists():
             for name, saved in load_file(folder / _FILE).items():
-                self._own_weights[name].data.copy_(saved)
+                self._saved_weights[name].data.copy_(saved)

@@ -1,0 +1,155 @@
+"""Supervised fine-tuning with critical-token weights and distillation."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+import trl
+from torch import Tensor
+
+from ..losses.kd import token_divergences
+from ..losses.lm import token_weights
+from ..rollout.lm_head import LMHead
+from ..rollout.logit_loss import RunLoss, logit_loss
+from ..rollout.scoring import add_fast_scoring
+from .base import BaseTrainer, default_args, open_policy
+from .sft_config import DEFAULT_KD_COEF, SFTConfig
+from .supervised import SupervisedTrainer
+from .teacher import Teacher, check_head
+
+
+class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
+    """`trl.SFTTrainer` with the loss (1 - kd_coef) * sum(w * nll) / sum(w) + kd_coef * T^2 * KL(teacher || student).
+
+    Args:
+        teacher_model: An id, path or model that shares the student's token ids, or a function from `input_ids` and
+            `attention_mask` to logits. It is neither trained nor saved.
+    """
+
+    _tag_names = ["trl", "trl-ext", "sft"]  # noqa: RUF012
+
+    def __init__(
+        self, model: Any, args: SFTConfig | None = None, *rest: Any, teacher_model: Any = None, **kwargs: Any
+    ) -> None:
+        args = default_args(args, SFTConfig, model)
+        if teacher_model is None and (args.kd_coef or args.kd_temperature != 1 or args.kd_divergence != "forward_kl"):
+            raise ValueError("The `kd_*` settings have no effect without a `teacher_model`.")
+        super().__init__(open_policy(model, args, kwargs), args, *rest, **kwargs)
+        add_fast_scoring(self.model, outputs=("log_probs", "entropy", "is_top1"))
+        self.critical_ids = [self._token_id(token) for token in args.critical_tokens or []]
+        self.kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
+        self.teacher = None if teacher_model is None else Teacher(teacher_model, self)
+        if self.teacher:
+            check_head(self.model)
+        has_other_loss = args.loss_type != "nll" or args.label_smoothing_factor or self.compute_loss_func
+        if (self.critical_ids or self.teacher) and (has_other_loss or self.get_cp_size() * self.get_sp_size() > 1):
+            raise ValueError(
+                "`critical_tokens` and `teacher_model` cannot be combined with `loss_type='dft'`, "
+                "`label_smoothing_factor`, `compute_loss_func` or sequence parallelism."
+            )
+        self._sums: dict[str, dict[str, Any]] = {"train": defaultdict(float), "eval": defaultdict(float)}
+
+    def _token_id(self, token: str | int) -> int:
+        if not isinstance(token, str):
+            size = min(len(self._tokenizer), self.model.config.get_text_config().vocab_size)
+            if not 0 <= token < size:
+                raise ValueError(f"Critical token id {token} is outside the vocabulary of {size} tokens.")
+            return int(token)
+        ids = self._tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) == 1 and ids[0] != self._tokenizer.unk_token_id:
+            return ids[0]
+        if token in (vocabulary := self._tokenizer.get_vocab()):
+            return vocabulary[token]
+        raise ValueError(
+            f"Critical token {token!r} is not one token: it becomes {self._tokenizer.convert_ids_to_tokens(ids)}."
+        )
+
+    def _weights(self, targets: Tensor) -> Tensor:
+        return token_weights(targets, self.critical_ids, self.args.critical_alpha)
+
+    def _mean_weight(self, batches: list[dict[str, Tensor]], over_ranks: bool) -> Tensor:
+        targets = torch.cat([batch["labels"][:, 1:].flatten().to(self.args.device) for batch in batches])
+        totals = torch.stack([self._weights(targets).sum(), token_weights(targets, None, 1).sum()])
+        weight, tokens = self.accelerator.reduce(totals, "sum") if over_ranks else totals
+        return (weight / tokens).where(weight > 0, 1.0)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, tokens = super().get_batch_samples(*args, **kwargs)
+        if tokens is not None and (self.critical_ids or self.teacher):
+            self._step_mean_weight = self._mean_weight(batches, self.args.average_tokens_across_devices)
+        return batches, tokens
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        if self.critical_ids or self.teacher:
+            # TRL divides by the step's tokens, so weights that average 1 over the step make that sum(w).
+            mean_weight = self._mean_weight([inputs], False) if num_items_in_batch is None else self._step_mean_weight
+            model = partial(self._forward, model, mean_weight)
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+    def _forward(self, model: Any, mean_weight: Tensor, **inputs: Any) -> Any:
+        """The model's output, with minus our summed loss in the place of the log-probs that TRL sums."""
+        if not inputs.get("fused_lm_head"):
+            return model(**inputs)
+        if self.teacher:
+            return model(**inputs, score_tokens=partial(self._distil, self.teacher, inputs, mean_weight))
+        output = model(**inputs)
+        weights = self._weights(inputs["labels"][:, 1:])
+        output.log_probs = output.log_probs[:, -weights.size(1) :] * weights
+        self._add_to_log("loss/lm", -output.log_probs.sum(), weights.sum())
+        output.log_probs = output.log_probs / mean_weight
+        return output
+
+    def _distil(
+        self,
+        teacher: Teacher,
+        inputs: dict[str, Any],
+        mean_weight: Tensor,
+        head: LMHead,
+        hidden: Tensor,
+        targets: Tensor,
+    ) -> dict[str, Tensor]:
+        """Both losses, from one pass over the student's logits."""
+        args, weights = self.args, self._weights(targets)
+        ours_only = ("labels", "fused_lm_head", "output_router_logits")
+        teacher_logits = teacher.read({key: x for key, x in inputs.items() if key not in ours_only}, inputs["labels"])
+        nll, divergence, entropy, is_top1 = torch.zeros(4, len(targets), device=targets.device)
+
+        def loss_for(block: slice) -> RunLoss:
+            teacher_block = teacher_logits(block)
+
+            def run_loss(logits: Tensor, run: slice) -> Tensor:
+                logps = logits.log_softmax(dim=1)
+                lm = -logps.gather(1, targets[block][run, None])[:, 0]
+                kd = token_divergences(logits, teacher_block(run), args.kd_temperature, args.kd_divergence)
+                with torch.no_grad():
+                    nll[block][run], divergence[block][run] = lm, kd
+                    entropy[block][run], is_top1[block][run] = (
+                        -(logps.exp() * logps).sum(dim=1),
+                        -lm >= logps.amax(dim=1),
+                    )
+                return ((1 - self.kd_coef) * weights[block][run] / mean_weight * lm + self.kd_coef * kd).sum()
+
+            return run_loss
+
+        loss = logit_loss(head, hidden, loss_for)
+        self._add_to_log("loss/lm", (weights * nll).sum(), weights.sum())
+        self._add_to_log("loss/kd", divergence.sum(), divergence.new_tensor(len(targets)))
+        return {
+            "log_probs": (-loss / max(len(targets), 1)).expand(len(targets)),
+            "entropy": entropy,
+            "is_top1": is_top1.bool(),
+        }
+
+    def _add_to_log(self, name: str, total: Tensor, weight: Tensor) -> None:
+        self._sums["train" if self.model.training else "eval"][name] += torch.stack([total.detach(), weight])
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        mode = "train" if self.model.training else "eval"
+        for name, sums in self._sums[mode].items():
+            total, weight = self.accelerator.reduce(sums, "sum").tolist()
+            self._metrics[mode][name] = [total / weight if weight else 0.0]
+        self._sums[mode].clear()
+        super().log(logs, start_time)

@@ -1,0 +1,77 @@
+"""The teacher in distillation."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+from transformers import PreTrainedModel
+from trl.trainer.utils import pad
+
+from ..losses.lm import IGNORED
+from ..models.backbone import backbone_of, without_peft
+from ..models.cpu_layers import compute_dtype, linear
+from ..rollout.lm_head import LMHead
+from ..rollout.scoring import is_fast, run_padded
+from .reference import frozen_companion
+
+
+class Teacher:
+    """A frozen model, or a function from `input_ids` and `attention_mask` to (B, T, V) logits."""
+
+    def __init__(self, source: Any, trainer: Any) -> None:
+        self._function, self.model = source, None
+        if isinstance(source, str | Path | PreTrainedModel | PeftModel):
+            self.model = frozen_companion(source, trainer, "teacher_model")
+            check_head(self.model)
+        elif not callable(source):
+            raise TypeError(f"`teacher_model` must be an id, a path, a model or a function, not {type(source)}.")
+
+    @torch.no_grad()
+    def read(self, inputs: dict[str, Any], labels: Tensor) -> Callable[[slice], Callable[[slice], Tensor]]:
+        """Run on a batch. `read(...)(block)(run)` gives the logits for a run within a block of its labelled tokens."""
+        labelled = labels[:, 1:] != IGNORED
+        if self.model is None:
+            logits = self._call_function(inputs)
+            rows, columns = labelled.nonzero(as_tuple=True)
+            return lambda block: lambda run: logits[rows[block][run], columns[block][run]]
+        head = LMHead.of(without_peft(self.model))
+        hidden = run_padded(backbone_of(self.model), **inputs).last_hidden_state[:, :-1][labelled]
+        hidden, matrix = hidden.to(compute_dtype(head.weight)), head.matrix()
+
+        def block_logits(block: slice) -> Callable[[slice], Tensor]:
+            products = linear(hidden[block], matrix, None if head.bias is None else head.bias.to(matrix.dtype))
+            return lambda run: head.finish(products[run])
+
+        return block_logits
+
+    def _call_function(self, inputs: dict[str, Any]) -> Tensor:
+        input_ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+        if is_packed := mask is None:
+            # The function gets ordinary padded rows, so that packed texts cannot see each other.
+            starts = (inputs["position_ids"].flatten() == 0).nonzero()[1:, 0]
+            texts = list(input_ids.flatten().tensor_split(starts.tolist()))
+            input_ids, mask = pad(texts), pad([torch.ones_like(text) for text in texts])
+        output = self._function(input_ids=input_ids, attention_mask=mask)
+        logits = getattr(output, "logits", output)
+        if not isinstance(logits, Tensor) or logits.shape[:-1] != input_ids.shape:
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits)
+            raise ValueError(f"`teacher_model` must return logits of shape {(*input_ids.shape, 'V')}, not {found}.")
+        logits = logits.to(input_ids.device)
+        return logits[mask.bool()].unflatten(0, inputs["input_ids"].shape) if is_packed else logits
+
+
+@torch.no_grad()
+def check_head(model: PreTrainedModel | PeftModel) -> None:
+    """Distillation applies a model's output layer itself, so check that for an architecture that no test covers."""
+    if is_fast(model):
+        return
+    head, was_training = LMHead.of(without_peft(model)), model.training
+    ids = torch.arange(4, device=model.device)[None]
+    hidden = backbone_of(model.eval())(input_ids=ids).last_hidden_state
+    ours, theirs = head.finish(linear(hidden.to(head.weight), head.weight, head.bias)), model(input_ids=ids).logits
+    model.train(was_training)
+    if ours.shape != theirs.shape or (ours - theirs).norm() > 0.02 * theirs.norm():
+        raise ValueError(f"{type(model).__name__} makes its logits in a way that distillation does not support.")
