@@ -19,12 +19,12 @@ def main(name, side, changes="{}", options="{}"):
     workload, meter = replace(WORKLOADS[name], **json.loads(changes)), Meter()
     with tempfile.TemporaryDirectory() as folder:
         common = {"output_dir": folder, "learning_rate": 1e-6, "save_strategy": "no", "disable_tqdm": True}
+        common |= json.loads(options)
         if side == "peer":
             # Its best settings. Ours keeps the defaults that a user gets.
             common |= {
                 "use_cpu": not torch.cuda.is_available(),
                 "activation_checkpointing": False,
-                **json.loads(options),
             }
             common["bf16"] = os.environ["ACCELERATE_MIXED_PRECISION"] == "bf16"
         if (workload.method, side) == ("ppo", "peer"):

@@ -113,9 +113,18 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x.add_(scale * (grad @ weight)[..., None] / len(weight)), grad_weight, None, None
 
 
-def lean_rms_norm(layer: Any, x: Tensor) -> Tensor:
-    """Llama's norm ahead of linear layers. It rounds its result once, where autocast would for each of them."""
-    if not x.is_cpu or not x.dtype == layer.weight.dtype == torch.float32:
-        return type(layer).forward(layer, x)
-    inputs = (x, layer.weight, layer.variance_epsilon, compute_dtype(layer.weight))
-    return _RMSNorm.apply(*inputs) if torch.is_grad_enabled() else _rms_norm(*inputs)[0]
+class LeanRMSNorm(nn.Module):
+    """Llama's norm, for use ahead of linear layers. It rounds its result once, where autocast would for each of them.
+
+    A module and not a patched `forward`, which transformers would reset on every switch to training or evaluation.
+    """
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or not x.dtype == self.weight.dtype == torch.float32:
+            return self.weight * F.rms_norm(x.float(), self.weight.shape, eps=self.variance_epsilon).to(x.dtype)
+        inputs = (x, self.weight, self.variance_epsilon, compute_dtype(self.weight))
+        return _RMSNorm.apply(*inputs) if torch.is_grad_enabled() else _rms_norm(*inputs)[0]

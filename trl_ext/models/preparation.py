@@ -13,10 +13,11 @@ from transformers.pytorch_utils import Conv1D
 
 from ..overrides import ConfigView
 from .backbone import without_peft
-from .cpu_layers import lean_embedding, lean_linear, lean_rms_norm
+from .cpu_layers import LeanRMSNorm, lean_embedding, lean_linear
 
 _LINEAR = (nn.Linear, Conv1D)
 _LLAMA_NORMS = {f"{family}RMSNorm" for family in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
+_NORMS_BEFORE_LINEAR = ("input_layernorm", "post_attention_layernorm")
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
 
@@ -46,7 +47,8 @@ def keep_updates_exact(model: nn.Module) -> None:
     """Make sure that gradients arrive, and that small updates do not round away."""
     for parameter in model.parameters():
         if parameter.requires_grad:
-            parameter.data = parameter.data.float()
+            # Always a copy: weights mapped from a file may be misaligned, which changes how products round.
+            parameter.data = parameter.data.to(torch.float32, copy=True)
     for module in model.modules():
         # bitsandbytes would repack 4-bit weights for inference, after which they pass no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -65,19 +67,12 @@ def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
             # transformers spells this GELU out as eight operations.
             if type(child) is NewGELUActivation:
                 setattr(module, name, nn.GELU(approximate="tanh"))
-    for name, layer in model.named_modules() if on_cpu else ():
-        if forward := _lean_forward(name, layer):
-            vars(layer).setdefault("forward", partial(forward, layer))
-
-
-def _lean_forward(name: str, layer: nn.Module) -> Any:
-    if type(layer) in _LINEAR:
-        return lean_linear
-    if type(layer) is nn.Embedding and layer.max_norm is None and not layer.scale_grad_by_freq:
-        return lean_embedding
-    if type(layer).__name__ in _LLAMA_NORMS and name.endswith(("input_layernorm", "post_attention_layernorm")):
-        return lean_rms_norm
-    return None
+            elif on_cpu and type(child).__name__ in _LLAMA_NORMS and name in _NORMS_BEFORE_LINEAR:
+                setattr(module, name, LeanRMSNorm(child))
+            elif on_cpu and type(child) in _LINEAR:
+                vars(child).setdefault("forward", partial(lean_linear, child))
+            elif on_cpu and type(child) is nn.Embedding:
+                vars(child).setdefault("forward", partial(lean_embedding, child))
 
 
 def twin(model: Any, share_frozen: bool = True) -> Any:

@@ -28,7 +28,7 @@ _SENTIMENT = {
     "logging_steps": 2,
     "save_strategy": "no",
 }
-SENTIMENT_PPO = _SENTIMENT | {"lam": 1.0}
+SENTIMENT_PPO = _SENTIMENT | {"critic": "shared", "value_learning_rate": 1e-3}
 SENTIMENT_GRPO = _SENTIMENT | {"num_generations": 4, "beta": 0.3, "disable_dropout": True}
 _SAMPLES_SHOWN = 5
 
