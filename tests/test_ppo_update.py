@@ -199,3 +199,13 @@ def test_ppo_learns_to_say_a_word(critic):
     )
     scores = logged(trainer, "objective/scores")
     assert scores[0] < 0.15 and scores[-1] > 0.7
+
+
+def test_adaptive_entropy_moves_once_an_update_however_many_passes_it_takes():
+    settings = {
+        "use_adaptive_entropy": True,
+        "entropy_target": 9.0,
+        "entropy_coef_delta": 0.01,
+        "max_tokens_per_pass": 1,
+    }
+    assert logged(trained(ppo(**settings)), "entropy_coef") == pytest.approx([0.01, 0.02, 0.03, 0.04])

@@ -6,7 +6,7 @@ import psutil
 import torch
 from transformers import PreTrainedConfig
 
-_CPU_ACTIVATION_BYTES = 2**29
+_CPU_ACTIVATION_BYTES = 2**30
 _FEWEST_TOKENS = 512
 
 
@@ -62,7 +62,7 @@ def tokens_that_fit(config: PreTrainedConfig, room: int, checkpointing: bool = F
     return room // (layer_bytes + layers * 4 * config.hidden_size if checkpointing else layers * layer_bytes)
 
 
-def tokens_per_pass(config: PreTrainedConfig, device: torch.device, checkpointing: bool, group_size: int) -> int:
-    """A quarter of a GPU's memory. A CPU gains little from long passes, unless they share a group's prompt."""
-    room = _CPU_ACTIVATION_BYTES * min(group_size, 4) if device.type == "cpu" else memory_of(device) // 4
+def tokens_per_pass(config: PreTrainedConfig, device: torch.device, checkpointing: bool, trained_models: int) -> int:
+    """A quarter of a GPU's memory. A CPU gains little beyond a gigabyte, and gives up half to a second model."""
+    room = _CPU_ACTIVATION_BYTES // trained_models if device.type == "cpu" else memory_of(device) // 4
     return max(tokens_that_fit(config, room, checkpointing), _FEWEST_TOKENS)

@@ -18,6 +18,7 @@ STATISTICS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top
 # A tile of this many float32 logits stays in a CPU's cache.
 _TILE_TOKENS, _TILE_WORDS = 1024, 1024
 _ACCELERATOR_TILE_WORDS = 8192
+_OWN_KERNEL_DEVICES = ("cpu",)
 
 
 @dataclass
@@ -73,7 +74,7 @@ class LMHead:
     ) -> dict[str, Tensor]:
         """The log-probability of each of the (N,) `targets`, and the other `wanted` ones of `STATISTICS`."""
         with self.precision():
-            if hidden.device.type == "cpu":
+            if hidden.device.type in _OWN_KERNEL_DEVICES:
                 results = _TiledLogProbs.apply(hidden, self.weight, self.bias, targets, self, temperature, wanted)
             else:
                 dtype = compute_dtype(self.weight)

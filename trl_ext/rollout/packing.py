@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .attention import Attention
 
+_ROUND_TO = {"cpu": 1}
+_ACCELERATOR_ROUND_TO = 128
+
 
 def unpadded_rows(input_ids: Tensor, attention_mask: Tensor) -> list[np.ndarray]:
     return [ids[mask] for ids, mask in zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True)]
@@ -66,7 +69,7 @@ class Packing:
 
     def __init__(self, rows: list[np.ndarray], device: torch.device, round_to: int | None = None) -> None:
         """Attention sees lengths rounded up to `round_to`: on a GPU, fewer calls are worth a little padding."""
-        round_to = round_to or (1 if device.type == "cpu" else 128)
+        round_to = round_to or _ROUND_TO.get(device.type, _ACCELERATOR_ROUND_TO)
         self._exact_rows = round_to == 1
         self.slots = [np.arange(0)] * len(rows)
         tokens, positions = [], []

@@ -22,7 +22,7 @@ _SENTIMENT = {
     "per_device_eval_batch_size": 128,
     "num_generations_eval": 8,
     "num_iterations": 1,
-    "max_steps": 28,
+    "max_steps": 36,
     "learning_rate": 1e-4,
     "beta": 0.1,
     "logging_steps": 2,

@@ -14,14 +14,14 @@ from ..rollout.scoring import is_fast
 class BaseTrainer(Trainer):
     """Sits between a TRL trainer and `transformers.Trainer`, where the model has been loaded and wrapped."""
 
-    def __init__(self, model: Any, **kwargs: Any) -> None:
+    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if model.config.is_encoder_decoder:
             raise ValueError(
                 f"{type(model).__name__} is an encoder-decoder. Only causal language models are supported."
             )
         keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
-        super().__init__(model=model, **kwargs)
+        super().__init__(model, *args, **kwargs)
         prepare_layers(model, self)
         # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
         if use_cache is not None:

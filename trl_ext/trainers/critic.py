@@ -41,9 +41,10 @@ class Critic:
 
     def __init__(self, trainer: Any, value_model: Any, head: ValueHead | None) -> None:
         self._trainer, self._args = trainer, _critic_args(trainer.args)
-        self.model = _separate_model(trainer, value_model, head) if trainer.args.critic == "separate" else None
-        self.module: nn.Module = self.model or head or new_head(trainer.model)
-        self.head = self.model.v_head if self.model else self.module
+        self.is_shared = trainer.args.critic == "shared"
+        self.model = None if self.is_shared else _separate_model(trainer, value_model, head)
+        self.module: Any = self.model or head or new_head(trainer.model)
+        self.head: ValueHead = self.model.v_head if self.model else self.module
         self.module.to(trainer.accelerator.device).train()
         self.optimizer: Any = None
 
@@ -70,8 +71,10 @@ class Critic:
             hidden = run_padded(self.model.backbone, input_ids, attention_mask, **images).last_hidden_state
         return self.read(hidden, batch["completion_ids"].size(1))
 
-    def step(self) -> None:
-        """Clip and apply the gradients. A skipped update has none, and moves only the schedule."""
+    def step(self, skip: bool) -> None:
+        """Clip and apply the gradients. A skipped update moves only the schedule."""
+        if skip:
+            self.module.zero_grad()
         parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
         for parameter in parameters if self._trainer.accelerator.num_processes > 1 else ():
             parameter.grad = self._trainer.accelerator.reduce(parameter.grad, "mean")

@@ -6,12 +6,18 @@ from typing import Any
 import numpy as np
 import torch
 import trl
+from accelerate.utils import gather, pad_across_processes
 from torch import Tensor
 
 from ..overrides import replaced
 from ..rollout.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
 
 _AVERAGED_BY_ROW = ("grpo", "sapo", "dr_grpo", "luspo")
+
+
+def _gather_uneven(x: Tensor) -> Tensor:
+    """TRL gathers a metric for each row and skips NaN, and a pass may have other numbers of rows on other ranks."""
+    return gather(pad_across_processes(x, pad_index=torch.nan) if x.is_floating_point() else x)
 
 
 class Minibatches(trl.GRPOTrainer):
@@ -58,7 +64,7 @@ class Minibatches(trl.GRPOTrainer):
         *earlier, last = [inputs] if self.is_deepspeed_enabled else self._passes(inputs, self.tokens_per_pass)
         total: Any = 0.0
         for part in earlier:
-            with self.accelerator.no_sync(model):
+            with self.accelerator.no_sync(model), replaced(self.accelerator.gradient_state, sync_gradients=False):
                 loss = self._pass_loss(model, part, self._share(part, inputs))
                 if loss.requires_grad:
                     self.accelerator.backward(loss)
@@ -78,6 +84,7 @@ class Minibatches(trl.GRPOTrainer):
         with (
             replaced(self, current_gradient_accumulation_steps=accumulated * parts),
             replaced(self.args, steps_per_generation=self.args.steps_per_generation * parts),
+            replaced(self.accelerator, gather=_gather_uneven),
         ):
             loss = self._compute_loss(model, part)
         # In evaluation TRL takes no account of accumulation.

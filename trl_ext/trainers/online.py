@@ -71,7 +71,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
             disable_dropout(self.model)
         self.is_fast = is_fast(self.model)
         self.tokens_per_pass = args.max_tokens_per_pass or tokens_per_pass(
-            self.model.config, self.accelerator.device, bool(args.activation_checkpointing), self.num_generations
+            self.model.config, self.accelerator.device, bool(args.activation_checkpointing), args.trained_models
         )
         add_fast_scoring(self.model, self.temperature, ("log_probs", "entropy"), args.cast_lm_head_to_fp32)
         self._set_up_reference(ref_model)

@@ -26,6 +26,10 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         positive=True,
     )
 
+    @property
+    def trained_models(self) -> int:
+        return 1
+
     def __post_init__(self) -> None:
         # The token budget bounds activations without computing them twice.
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:

@@ -70,7 +70,7 @@ class PPOTrainer(OnlineTrainer):
         self._current_metrics.pop("frac_reward_zero_std")  # TRL's, about groups
         if self.model.training:
             self._stopped_early = False
-            if self.critic and self.critic.model:
+            if self.critic and not self.critic.is_shared:
                 self._fit_separate_critic(self.critic, batch)
         return batch
 
@@ -116,7 +116,7 @@ class PPOTrainer(OnlineTrainer):
 
         def watched(**inputs: Any) -> Any:
             output = model(**inputs)
-            if self.args.critic == "shared" and self.critic and model is not self.ref_model:
+            if self.critic and self.critic.is_shared and model is not self.ref_model:
                 values.append(self.critic.read(output.hidden, width))
             return output
 
@@ -128,14 +128,14 @@ class PPOTrainer(OnlineTrainer):
     @torch.no_grad()
     def _score_with_policy(self, batch: Batch) -> None:
         extras = {name: batch.get(name) for name in ("images", "sampling_mask")}
-        width = batch["completion_ids"].size(1)
-        batch["old_per_token_logps"] = self._get_per_token_logps_and_entropies(
-            self.model, *whole_rows(batch), width, **extras
-        )[0]
+        (ids, mask), width = whole_rows(batch), batch["completion_ids"].size(1)
+        batch["old_per_token_logps"], *_ = self._get_per_token_logps_and_entropies(
+            self.model, ids, mask, width, **extras
+        )
 
     @torch.no_grad()
     def _old_values(self, critic: Critic, batch: Batch) -> Any:
-        if critic.model is None:
+        if critic.is_shared:
             return self._last_pass[1]
         with self.clock.phase("values"):
             values = torch.zeros(row_count(batch), batch["completion_ids"].size(1) + 1, device=self.accelerator.device)
@@ -197,21 +197,17 @@ class PPOTrainer(OnlineTrainer):
                     for part in self._passes(self._micro_batch(rollout, step), self.tokens_per_pass):
                         self._value_loss(critic.values(part), part).backward()
                     if (step + 1) % self.args.gradient_accumulation_steps == 0:
-                        if not self._log_update():
-                            critic.module.zero_grad()
-                        critic.step()
+                        critic.step(skip=not self._log_update())
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
-            shared = self.critic if self.args.critic == "shared" else None
             skip = self._should_skip(self._log_update())
             self._record("policy/skipped_updates", skip)
             if skip:  # optimisers pass over a weight that has no gradient
-                for module in filter(None, (model, shared and shared.module)):
-                    module.zero_grad()
-            if shared:
-                shared.step()
+                model.zero_grad()
+            if self.critic and self.critic.is_shared:
+                self.critic.step(skip)
         return loss
 
     def _should_skip(self, means: dict[str, float]) -> bool:

@@ -71,6 +71,10 @@ class PPOConfig(OnlineConfig):
     value_lr_scheduler_type: str | None = setting(None, "The critic's `lr_scheduler_type`.")
     value_lr_scheduler_kwargs: dict | str | None = setting(None, "The critic's `lr_scheduler_kwargs`.")
 
+    @property
+    def trained_models(self) -> int:
+        return 2 if self.critic == "separate" else 1
+
     def __post_init__(self) -> None:
         self.num_generations = _AnyGroupSize(self.num_generations)
         super().__post_init__()

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from datasets import Dataset, IterableDataset
 
-Prompts = Dataset | IterableDataset
+Prompts: TypeAlias = Dataset | IterableDataset
 # The rest of a stream is checked as it is sampled.
 _STREAMED_ROWS_CHECKED = 256
 _ROWS_AT_ONCE = 1000

@@ -75,12 +75,14 @@ class FastSampling(trl.GRPOTrainer):
         finally:
             self.model.train(was_training)
 
-    def _get_per_token_logps_and_entropies(self, model: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, ids: Tensor, mask: Tensor, width: int, **kwargs: Any
+    ) -> Any:
         if torch.is_grad_enabled():
-            return super()._get_per_token_logps_and_entropies(model, input_ids, *args, **kwargs)
+            return super()._get_per_token_logps_and_entropies(model, ids, mask, width, **kwargs)
         # Whole groups go together, so that their prompt is read once.
-        width = int(self.accelerator.gather(torch.tensor(input_ids.size(1), device=input_ids.device)).max())
-        rows = max(NO_GRAD_ROOM * self.tokens_per_pass // width, 1)
+        longest = int(self.accelerator.gather(torch.tensor(ids.size(1), device=ids.device)).max())
+        rows = max(NO_GRAD_ROOM * self.tokens_per_pass // longest, 1)
         kwargs["batch_size"] = rows // self.num_generations * self.num_generations or rows
         with self.clock.phase("scoring"):
-            return super()._get_per_token_logps_and_entropies(model, input_ids, *args, **kwargs)
+            return super()._get_per_token_logps_and_entropies(model, ids, mask, width, **kwargs)

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The GPU tests, then the GPU benchmark. Downloads nothing, once TRL 1.12 is in benchmarks/.peer.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export HF_HUB_OFFLINE=1
+python -m pytest -q tests/test_devices.py
+timeout 420 python benchmarks/run.py gpu --rounds 1

@@ -1,0 +1,128 @@
+"""Time trl-ext beside its peers, one process at a time, and print a table.
+
+    python benchmarks/run.py                    # the main suite
+    python benchmarks/run.py width chat-grpo    # suites or single workloads, from workloads.py
+    python benchmarks/run.py sentiment          # time to a reward, over three seeds
+
+Run nothing else meanwhile. The first run installs TRL 1.12 into benchmarks/.peer.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from workloads import SENTIMENT, SUITES, WORKLOADS
+
+HERE = Path(__file__).parent
+OLD_TRL = HERE / ".peer"
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+COLUMNS = ["workload", "side", "seconds", "speed-up", "tokens", "tokens/s", "peak GB"]
+COLUMNS += ["sampling / scoring / update", "matrix rate", "start-up", "warm-up"]
+
+
+def table_row(cells):
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def install_old_trl():
+    if not (OLD_TRL / "trl").exists():
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", OLD_TRL, "trl==1.12.0"], check=True
+        )
+
+
+def figures(script, *arguments, **variables):
+    """Run a script in a process of its own, and read the JSON on its last line."""
+    environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | variables
+    done = subprocess.run([sys.executable, HERE / script, *arguments], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{script} {arguments} failed:\n{done.stderr[-3000:]}")
+    print(script, *arguments, line := done.stdout.splitlines()[-1], file=sys.stderr, flush=True)
+    return json.loads(line)
+
+
+def peer_variables(is_ppo, bf16):
+    if is_ppo:
+        install_old_trl()
+    return {"ACCELERATE_MIXED_PRECISION": "bf16" if bf16 else "no"} | ({"PYTHONPATH": str(OLD_TRL)} if is_ppo else {})
+
+
+def run_peer(name, machine):
+    workload = WORKLOADS[name]
+    variables = peer_variables(workload.method == "ppo", machine["bf16"] and not workload.avx2) | (
+        AVX2 if workload.avx2 else {}
+    )
+    runs = [figures("worker.py", name, "peer", json.dumps(options), **variables) for options in workload.peer_options]
+    return min(runs, key=lambda run: run["seconds"])
+
+
+def compare(names, rounds, machine):
+    runs = {name: [] for name in names}
+    for _ in range(rounds):
+        peers = {}  # TRL 1.12 has one kind of critic, so workloads that differ only in ours share its run
+        for name in names:
+            workload = WORKLOADS[name]
+            ours = figures("worker.py", name, "ours", **AVX2 if workload.avx2 else {})
+            key = repr(replace(workload, critic="separate"))
+            peers[key] = peers.get(key) or run_peer(name, machine)
+            runs[name].append((ours, peers[key]))
+
+    print(table_row(COLUMNS), table_row(["---"] * len(COLUMNS)), sep="\n")
+    for name, pairs in runs.items():
+        ratios = [peer["seconds"] / ours["seconds"] for ours, peer in pairs]
+        speed_up = f"{median(ratios):.2f}x" + (f" ({min(ratios):.2f}-{max(ratios):.2f})" if rounds > 1 else "")
+        for side, side_runs in zip(("trl-ext", "peer"), zip(*pairs, strict=True), strict=True):
+            print(row(name, side, side_runs, speed_up if side == "trl-ext" else "", machine))
+
+
+def row(name, side, runs, speed_up, machine):
+    def typical(key):
+        return median(run[key] for run in runs)
+
+    tokens, seconds = typical("prompt_tokens") + typical("completion_tokens"), typical("seconds")
+    phases = " / ".join(
+        f"{median(run['phases'].get(phase, 0) for run in runs):.1f}" for phase in ("sampling", "scoring", "update")
+    )
+    share = f"{typical('flop') / seconds / machine['flops']:.0%}" if typical("flop") else ""
+    cells = [
+        name,
+        side,
+        f"{seconds:.2f}",
+        speed_up,
+        f"{tokens:.0f}",
+        f"{tokens / seconds:.0f}",
+        f"{typical('memory') / 1e9:.2f}",
+    ]
+    return table_row([*cells, phases, share, f"{typical('start_up'):.1f}", f"{typical('warm_up'):.1f}"])
+
+
+def sentiment(machine):
+    print("| seed | side | seconds | rollouts | reward | KL | reached |\n" + "|---" * 7 + "|")
+    for seed in range(3):
+        for side, settings in SENTIMENT.items():
+            variables = peer_variables(True, machine["bf16"]) if side == "peer" else {}
+            run = figures("sentiment.py", side, json.dumps(settings | {"seed": seed}), **variables)
+            measured = [f"{run['seconds']:.1f}", run["rollouts"], f"{run['reward']:.3f}", f"{run['kl']:.2f}"]
+            print(table_row([seed, side, *measured, run["reached"]]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["main"], help=f"of {[*SUITES, 'sentiment', *WORKLOADS]}")
+    parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side")
+    arguments = parser.parse_args()
+    machine = figures("machine.py")
+    print(f"{machine['name']}: {machine['flops'] / 1e9:.0f} GFLOP/s in {'bf16' if machine['bf16'] else 'fp32'}\n")
+    if names := [name for asked in arguments.names if asked != "sentiment" for name in SUITES.get(asked, [asked])]:
+        compare(names, arguments.rounds, machine)
+    if "sentiment" in arguments.names:
+        sentiment(machine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Pushes through the real client to a small server on loopback, then loads what arrived."""
+
+import base64
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import tiny
+import torch
+from test_value_models import IDS, with_head
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
+
+from trl_ext import AutoModelForCausalLMWithValueHead, ValueModel
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body, answer = self.rfile.read(int(self.headers["Content-Length"])), {}
+        repository = f"http://127.0.0.1:{self.server.server_port}/me/model"
+        if self.path.endswith("/create"):
+            answer = {"url": repository}
+        elif "/preupload/" in self.path:
+            answer = {
+                "files": [
+                    {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for file in json.loads(body)["files"]
+                ]
+            }
+        elif "/commit/" in self.path:
+            for file in [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]:
+                Path("arrived", file["path"]).parent.mkdir(parents=True, exist_ok=True)
+                Path("arrived", file["path"]).write_bytes(base64.b64decode(file["content"]))
+            answer = {"commitUrl": f"{repository}/commit/{'0' * 40}", "commitOid": "0" * 40}
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr("transformers.trainer.hf_api", huggingface_hub.HfApi)
+        monkeypatch.setenv("HF_TOKEN", "dummy")
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize("model_class", [AutoModelForCausalLMWithValueHead, ValueModel])
+def test_a_value_head_model_is_pushed_whole(model_class):
+    model = with_head(model_class(tiny.model()))
+    model.push_to_hub("me/model")
+    assert_close(model_class.from_pretrained("arrived")(IDS), model(IDS))
+
+
+def test_a_trainer_pushes_the_policy_the_critic_and_a_card_but_no_checkpoint():
+    trainer = tiny.trained(tiny.ppo(hub_model_id="me/model", save_strategy="steps"))
+    trainer.push_to_hub()
+    with torch.no_grad():
+        assert_close(AutoModelForCausalLM.from_pretrained("arrived")(IDS).logits, trainer.model(IDS).logits)
+        assert_close(ValueModel.from_pretrained("arrived")(IDS), trainer.critic.model(IDS))
+    assert "trained with PPO" in Path("arrived/README.md").read_text()
+    assert Path("arrived/tokenizer.json").exists() and not list(Path("arrived").glob("checkpoint*"))
