@@ -63,16 +63,16 @@ def text(workload, tokenizer, rng, tokens):
 
 
 def prompts(workload, tokenizer):
-    """Enough prompts for every iteration, as chats if the model has a template."""
+    """The prompts of every iteration, as chats if the model has a template."""
     rng = random.Random(0)
 
     def as_prompt(content):
         return [{"role": "user", "content": content}] if tokenizer.chat_template else content
 
     overhead = len(prompt_ids(tokenizer, as_prompt("")))
-    count = workload.prompts * (workload.iterations + 1)
     return [
-        as_prompt(text(workload, tokenizer, rng, rng.randint(*workload.prompt_tokens) - overhead)) for _ in range(count)
+        as_prompt(text(workload, tokenizer, rng, rng.randint(*workload.prompt_tokens) - overhead))
+        for _ in range(workload.prompts)
     ]
 
 

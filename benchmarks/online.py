@@ -28,7 +28,7 @@ def grpo_family(workload, side, common, meter):
     else:
         import trl as library
 
-        common = common | peer_batches(workload)
+        common = peer_batches(workload) | common
     name = workload.method.upper()
     tokenizer = inputs.load_tokenizer(workload.model)
     prompts = inputs.prompts(workload, tokenizer)
@@ -55,7 +55,7 @@ def grpo_family(workload, side, common, meter):
         reward,
         args,
         data,
-        data.take(workload.prompts),
+        data,
         tokenizer,
         peft_config=lora(workload),
     )
@@ -110,7 +110,7 @@ def old_ppo(workload, common, meter):
         return [inputs.free_reward(ids) for ids in completions]
 
     tokenizer = inputs.load_tokenizer(workload.model)
-    settings = common | peer_batches(workload)
+    settings = peer_batches(workload) | common
     settings |= {
         "total_episodes": workload.rows * (workload.iterations + 1),
         "num_ppo_epochs": workload.epochs,

@@ -47,7 +47,7 @@ def trainer(workload, side, common, meter):
             settings |= {"critical_tokens": [tokenizer.eos_token], "critical_alpha": 5.0}
         options = {"teacher_model": workload.teacher} if workload.teacher else {}
     else:
-        library, settings = trl, settings | online.peer_batches(workload)
+        library, settings = trl, settings | online.peer_batches(workload) | common
     is_plain_kd = side == "peer" and workload.teacher
     trainer_class = FullLogitsDistillation if is_plain_kd else getattr(library, f"{name}Trainer")
     args = getattr(library, f"{name}Config")(**settings)

@@ -43,8 +43,8 @@ class Critic:
         self._trainer, self._args = trainer, _critic_args(trainer.args)
         self.is_shared = trainer.args.critic == "shared"
         self.model = None if self.is_shared else _separate_model(trainer, value_model, head)
-        self.module: Any = self.model or head or new_head(trainer.model)
-        self.head: ValueHead = self.model.v_head if self.model else self.module
+        self.head = self.model.v_head if self.model else head or new_head(trainer.model)
+        self.module: nn.Module = self.model or self.head
         self.module.to(trainer.accelerator.device).train()
         self.optimizer: Any = None
 

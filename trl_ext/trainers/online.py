@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, send_to_device
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -176,7 +176,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         if self.reference:
             self.reference.load(folder)
         if self._rollout_file(folder).exists():
-            self._rollout = load_file(self._rollout_file(folder), str(self.accelerator.device))
+            self._rollout = send_to_device(load_file(self._rollout_file(folder)), self.accelerator.device)
         self._step = state["micro_batches"]
         statistics = {name: torch.tensor(x, dtype=torch.float64) for name, x in state["reward_stats"].items()}
         self.reward_stats.load_state_dict(statistics)
