@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from trl_ext.models.preparation import speed_up
-from trl_ext.rollout import lm_head
+from trl_ext.rollout import cpu_attention, lm_head
 from trl_ext.rollout.attention import FAST_ARCHITECTURES, has_fast_path, run_backbone
 from trl_ext.rollout.lm_head import STATISTICS, LMHead
 from trl_ext.rollout.packing import Packing, split_by_tokens
@@ -222,3 +222,20 @@ def test_a_model_works_as_before_after_the_fast_path_has_run():
 
 def test_rotary_embeddings_that_depend_on_the_batch_take_the_plain_path():
     assert not has_fast_path(tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+@pytest.mark.parametrize("shared", [0, 3])
+def test_cpu_attention_over_several_runs_equals_plain_attention(shared, dropout, monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_QUERIES_AT_ONCE", 3)
+    query, key = torch.randn(2, 4, 8 - shared, 8, requires_grad=True), torch.randn(2, 2, 8, 8, requires_grad=True)
+    value = torch.eye(8).repeat(2, 2, 1, 1).requires_grad_()  # so that the output shows which weights were dropped
+    visible = torch.ones(2, 1, 8, 8, dtype=torch.bool).tril()[:, :, shared:]
+    output = cpu_attention.CpuAttention.apply(query, key, value, visible if shared else None, 0.5, dropout)
+    kept = output != 0
+    assert kept[visible.expand_as(kept)].float().mean() == pytest.approx(1 - dropout, abs=0.1)
+
+    weights = (0.5 * query @ key.repeat_interleave(2, 1).mT).masked_fill(~visible, -torch.inf).softmax(-1)
+    expected, direction = (weights * kept / (1 - dropout)) @ value.repeat_interleave(2, 1), torch.randn_like(output)
+    assert_close(output, expected)
+    assert_close(*(torch.autograd.grad(x, (query, key, value), direction) for x in (output, expected)))

@@ -95,4 +95,7 @@ def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
     for layer in linear_layers(model) if autocast_dtype else ():
         if layer.weight.requires_grad and layer is not model.get_output_embeddings():
             layer.weight.data = layer.weight.data.to(autocast_dtype)
+    for weight in model.parameters() if autocast_dtype else ():
+        if weight.requires_grad and weight.dtype != autocast_dtype:
+            weight.data = weight.data.clone()  # lets go of the mapped file, and with it the wide weights
     return model.requires_grad_(False).eval()

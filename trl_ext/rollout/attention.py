@@ -66,8 +66,8 @@ class Attention:
         `exact_rows` promises that the rows hold no padding, and that the queries are the last of the keys.
         """
         scale = self.scale or query.size(-1) ** -0.5
-        if exact_rows and query.is_cpu and not (self.softcap or self.dropout):
-            return CpuAttention.apply(query, key, value, mask, scale)
+        if exact_rows and query.is_cpu and self.softcap is None:
+            return CpuAttention.apply(query, key, value, mask, scale, self.dropout)
         if self.softcap is None:
             return F.scaled_dot_product_attention(
                 query, key, value, mask, self.dropout, is_causal=mask is None, scale=scale, enable_gqa=True
