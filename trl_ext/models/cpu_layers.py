@@ -59,6 +59,39 @@ def lean_linear(layer: Any, x: Tensor) -> Tensor:
     return _Linear.apply(x.to(compute_dtype(layer.weight)), matrix(layer), layer.bias)
 
 
+class _GatedOutput(torch.autograd.Function):
+    """down(silu(gate) * up). It keeps `gate` and `up`, and not the two tensors of their size made from them."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return linear(F.silu(gate).mul_(up), weight.detach().to(up.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up, weight = ctx.saved_tensors
+        opened, grad_product = F.silu(gate), linear(grads[0], weight.to(up.dtype).T)
+        grad_weight = (
+            linear(grads[0].flatten(0, -2).T, (opened * up).flatten(0, -2).T) if ctx.needs_input_grad[2] else None
+        )
+        return torch.ops.aten.silu_backward(grad_product * up, gate), opened.mul_(grad_product), grad_weight
+
+
+def lean_mlp(mlp: Any, x: Tensor) -> Tensor:
+    """Llama's feed-forward block."""
+    down = mlp.down_proj
+    if not (
+        x.is_cpu
+        and torch.is_grad_enabled()
+        and type(down) is nn.Linear
+        and down.bias is None
+        and mlp.config.hidden_act == "silu"
+    ):
+        return type(mlp).forward(mlp, x)
+    dtype = compute_dtype(down.weight)
+    return _GatedOutput.apply(mlp.gate_proj(x).to(dtype), mlp.up_proj(x).to(dtype), down.weight)
+
+
 def gradient_to_add_to(table: Tensor) -> tuple[Tensor, Tensor | None]:
     """Where a backward pass sums the gradient of a vocabulary-sized `table`, and what it then hands to autograd.
 

@@ -13,10 +13,11 @@ from transformers.pytorch_utils import Conv1D
 
 from ..overrides import ConfigView
 from .backbone import without_peft
-from .cpu_layers import LeanRMSNorm, lean_embedding, lean_linear
+from .cpu_layers import LeanRMSNorm, lean_embedding, lean_linear, lean_mlp
 
 _LINEAR = (nn.Linear, Conv1D)
-_LLAMA_NORMS = {f"{family}RMSNorm" for family in ("Granite", "Llama", "Mistral", "Phi3", "Qwen2", "Qwen3", "SmolLM3")}
+_LLAMA_FAMILIES = ("Granite", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
+_LLAMA_NORMS, _LLAMA_MLPS = ({family + part for family in _LLAMA_FAMILIES} for part in ("RMSNorm", "MLP"))
 _NORMS_BEFORE_LINEAR = ("input_layernorm", "post_attention_layernorm")
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
@@ -43,12 +44,16 @@ def disable_dropout(model: nn.Module) -> None:
             vars(module)["config"] = ConfigView(config, **zeroed)
 
 
+def _own(weight: nn.Parameter, dtype: torch.dtype) -> None:
+    """Cast `weight`. Copy it if it is mapped from a file, which it would hold in memory and may misalign."""
+    weight.data = weight.data.to(dtype, copy=weight.is_cpu and not weight.untyped_storage().resizable())
+
+
 def keep_updates_exact(model: nn.Module) -> None:
     """Make sure that gradients arrive, and that small updates do not round away."""
     for parameter in model.parameters():
         if parameter.requires_grad:
-            # Always a copy: weights mapped from a file may be misaligned, which changes how products round.
-            parameter.data = parameter.data.to(torch.float32, copy=True)
+            _own(parameter, torch.float32)
     for module in model.modules():
         # bitsandbytes would repack 4-bit weights for inference, after which they pass no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -69,6 +74,8 @@ def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
                 setattr(module, name, nn.GELU(approximate="tanh"))
             elif on_cpu and type(child).__name__ in _LLAMA_NORMS and name in _NORMS_BEFORE_LINEAR:
                 setattr(module, name, LeanRMSNorm(child))
+            elif on_cpu and type(child).__name__ in _LLAMA_MLPS:
+                vars(child).setdefault("forward", partial(lean_mlp, child))
             elif on_cpu and type(child) in _LINEAR:
                 vars(child).setdefault("forward", partial(lean_linear, child))
             elif on_cpu and type(child) is nn.Embedding:
@@ -92,10 +99,8 @@ def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
 
     That halves their memory and changes no output. Weights that were frozen already may be shared, so they stay.
     """
-    for layer in linear_layers(model) if autocast_dtype else ():
-        if layer.weight.requires_grad and layer is not model.get_output_embeddings():
-            layer.weight.data = layer.weight.data.to(autocast_dtype)
+    rounded = {layer.weight for layer in linear_layers(model) if layer is not model.get_output_embeddings()}
     for weight in model.parameters() if autocast_dtype else ():
-        if weight.requires_grad and weight.dtype != autocast_dtype:
-            weight.data = weight.data.clone()  # lets go of the mapped file, and with it the wide weights
+        if weight.requires_grad:
+            _own(weight, autocast_dtype if autocast_dtype and weight in rounded else weight.dtype)
     return model.requires_grad_(False).eval()
