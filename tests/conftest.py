@@ -1,7 +1,9 @@
 import os
+import tempfile
 
 # Set before the libraries are imported. No test needs the network.
 os.environ.update(
+    HF_DATASETS_CACHE=os.path.join(tempfile.gettempdir(), "trl-ext-test-datasets"),
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",

@@ -239,3 +239,14 @@ def test_cpu_attention_over_several_runs_equals_plain_attention(shared, dropout,
     expected, direction = (weights * kept / (1 - dropout)) @ value.repeat_interleave(2, 1), torch.randn_like(output)
     assert_close(output, expected)
     assert_close(*(torch.autograd.grad(x, (query, key, value), direction) for x in (output, expected)))
+
+
+def test_the_head_sees_only_completion_tokens(monkeypatch):
+    rows, statistics = [], LMHead.statistics
+    monkeypatch.setattr(
+        LMHead,
+        "statistics",
+        lambda head, x, *args, **kwargs: rows.append(len(x)) or statistics(head, x, *args, **kwargs),
+    )
+    fast_model("llama")(**padded_batch(), fused_lm_head=True)
+    assert rows == [sum(map(len, COMPLETIONS))]

@@ -48,7 +48,7 @@ def test_with_our_options_off_it_is_trls_grpo(settings, budget, model_path):
     ours = trained(grpo(model_path, trainer=in_turn(), max_tokens_per_pass=budget, **settings))
     theirs = trained(grpo(model_path, trainer=in_turn(), library=trl, **settings))
     assert_close(weights(ours), weights(theirs), atol=2e-5, rtol=0)
-    for key in ("loss", "reward"):
+    for key in ("loss", "reward", "entropy") if "gradient_accumulation_steps" not in settings else ("loss", "reward"):
         assert logged(ours, key) == pytest.approx(logged(theirs, key), abs=1e-5)
 
 

@@ -1,5 +1,7 @@
 """The ways in which a PPO trainer goes wrong around its update."""
 
+from unittest.mock import Mock
+
 import pytest
 import tiny
 import torch
@@ -343,3 +345,48 @@ def test_an_encoder_decoder_is_refused():
     config = T5Config(vocab_size=tiny.VOCABULARY, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)
     with pytest.raises(ValueError, match="encoder-decoder"):
         ppo(AutoModelForSeq2SeqLM.from_config(config))
+
+
+def test_tool_output_gets_no_advantage_and_no_loss():
+    def with_tool_output(prompts, trainer):
+        rows = len(prompts)
+        fixed = {"completion_ids": [[9, 20, 21, 10, 22]] * rows, "env_mask": [[1, 0, 0, 1, 0]] * rows, "logprobs": None}
+        return fixed | {"prompt_ids": trainer.processing_class(prompts).input_ids}
+
+    settings = {"reward_normalization": "none", "whiten_advantages": False, "gamma": 0.5, "lam": 1.0, "max_steps": 1}
+    trainer = ppo(
+        reward=lambda prompts, **_: [8.0] * len(prompts), trainer={"rollout_func": with_tool_output}, **settings
+    )
+    seen = rollouts(trainer)
+    assert logged(trained(trainer), "loss/policy") == [-6]
+    assert seen[0]["advantages"].tolist() == [[4, 0, 0, 8, 0]] * 4
+
+
+def test_vllm_is_left_to_trl(monkeypatch):
+    engine = Mock(return_sampling_mask=False)
+    engine.generate.side_effect = lambda prompts, **_: (
+        None,
+        [[9, 0]] * len(prompts),
+        [[[-3.0]] * 2] * len(prompts),
+        None,
+        None,
+    )
+    monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **_: engine)
+    trainer = trained(ppo(use_vllm=True))
+    assert engine.generate.call_count == engine.sync_weights.call_count == 2
+    assert len(logged(trainer, "sampling/importance_sampling_ratio/mean")) == 4
+
+
+def test_a_critic_with_fewer_positions_limits_the_prompts():
+    with pytest.raises(ValueError, match=r"Row 1 .* 10 positions"):
+        ppo(trainer={"value_model": tiny.model("gpt2", max_position_embeddings=10)})
+
+
+def test_a_trained_model_still_works_with_autograd_grad():
+    def gradient(model):
+        ids = torch.tensor([[7, 8, 9]])
+        return torch.autograd.grad(model(ids, labels=ids).loss, list(model.parameters()))
+
+    model = trained(ppo(learning_rate=0.0)).model
+    assert_close(gradient(model), gradient(tiny.model()), atol=1e-5, rtol=0)
+    assert all(weight.grad is None for weight in model.parameters())

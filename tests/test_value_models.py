@@ -125,8 +125,11 @@ def test_a_reward_model_that_also_starts_the_critic_does_not_learn():
     assert_close(model.state_dict(), before, atol=0, rtol=0)
 
 
-def test_a_policy_with_a_value_head_brings_it_to_a_shared_critic():
-    trainer = ppo(with_head(AutoModelForCausalLMWithValueHead(tiny.model())), critic="shared")
+@pytest.mark.parametrize("by_path", [False, True])
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+def test_a_policy_with_a_value_head_brings_it_to_the_critic(critic, by_path):
+    policy = with_head(AutoModelForCausalLMWithValueHead(tiny.model()))
+    trainer = ppo(tiny.save(policy, "start") if by_path else policy, critic=critic)
     assert_close(trainer.critic.head.state_dict(prefix="v_head."), HEAD)
 
 

@@ -24,7 +24,9 @@ def context_length(config: PreTrainedConfig) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
 
 
-def position_inputs(backbone: nn.Module, attention_mask: Tensor | None) -> dict[str, Tensor]:
+def position_inputs(
+    backbone: nn.Module, attention_mask: Tensor | None, input_ids: Tensor | None = None
+) -> dict[str, Tensor]:
     """The `position_ids` that left-padded rows need, as keyword arguments. Vision models work out their own."""
     config: PreTrainedConfig = backbone.config
     is_text_model = config.get_text_config() is config
@@ -34,4 +36,6 @@ def position_inputs(backbone: nn.Module, attention_mask: Tensor | None) -> dict[
         or "position_ids" not in inspect.signature(backbone.forward).parameters
     ):
         return {}
-    return {"position_ids": (attention_mask.cumsum(dim=1) - 1).clamp(min=0)}
+    positions = (attention_mask.cumsum(dim=1) - 1).clamp(min=0)
+    # With a cache, the mask also covers earlier tokens.
+    return {"position_ids": positions if input_ids is None else positions[:, -input_ids.size(1) :]}

@@ -34,10 +34,7 @@ class AutoModelForCausalLMWithValueHead(ModelWithValueHead):
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Logits (B, T, V), the LM loss if `labels` are given, and the value (B, T) of the state after each token."""
-        positions = position_inputs(self.backbone, attention_mask)
-        if positions and input_ids is not None:
-            # With a cache, the mask also covers earlier tokens.
-            positions["position_ids"] = positions["position_ids"][:, -input_ids.size(1) :]
+        positions = position_inputs(self.backbone, attention_mask, input_ids)
         kwargs = {**positions, **kwargs, "output_hidden_states": True, "return_dict": True}
         output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
         return output.logits.float(), output.loss, self.v_head(output.hidden_states[-1]).squeeze(-1)

@@ -1,10 +1,15 @@
 """Forward passes for the commonest layers that compute the same on a CPU with less time and memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+_in_place = ContextVar("in_place", default=False)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -92,13 +97,22 @@ def lean_mlp(mlp: Any, x: Tensor) -> Tensor:
     return _GatedOutput.apply(mlp.gate_proj(x).to(dtype), mlp.up_proj(x).to(dtype), down.weight)
 
 
-def gradient_to_add_to(table: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Where a backward pass sums the gradient of a vocabulary-sized `table`, and what it then hands to autograd.
+@contextmanager
+def adding_gradients_in_place() -> Iterator[None]:
+    """Let backward passes add straight to the `.grad` of vocabulary-sized tables.
 
-    Autograd would build another table for each use in each pass, so we add to `.grad` itself. DDP and FSDP, though,
-    must see every addition.
+    Autograd would build another table for each use in each pass. DDP, though, must see every addition.
     """
-    if not table.is_leaf or torch.distributed.is_initialized():
+    token = _in_place.set(not torch.distributed.is_initialized())
+    try:
+        yield
+    finally:
+        _in_place.reset(token)
+
+
+def gradient_to_add_to(table: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Where a backward pass sums the gradient of `table`, and what it then hands to autograd."""
+    if not (table.is_leaf and _in_place.get()):
         return (gradient := torch.zeros_like(table)), gradient
     if table.grad is None:
         table.grad = torch.zeros_like(table)

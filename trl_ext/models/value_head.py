@@ -68,8 +68,8 @@ def read_head(source: str, **kwargs: Any) -> SavedHead | None:
         else:
             names = [name]
         paths = [path for name in names if (path := find_file(source, name, **kwargs))]
-        if paths and (saved := _read_file(*paths)):
-            return saved
+        if index or paths:  # a model may have both formats, and one is enough to download
+            return _read_file(*paths)
     return None
 
 

@@ -113,5 +113,7 @@ def _score(lm: PreTrainedModel, score_tokens: Any, labels: Tensor, **inputs: Any
 def _score_with_trl(lm: PreTrainedModel, fused_forward: Any, inputs: dict[str, Any]) -> ScoredTokens:
     hidden: list[torch.Tensor] = []
     with lm.base_model.register_forward_hook(lambda _, args, output: hidden.append(output.last_hidden_state)):
-        output = fused_forward(**position_inputs(lm.base_model, inputs.get("attention_mask")) | inputs)
+        output = fused_forward(
+            **position_inputs(lm.base_model, inputs.get("attention_mask"), inputs.get("input_ids")) | inputs
+        )
     return ScoredTokens(**output, hidden=hidden[-1])

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer, Trainer
+from torch import Tensor
+from transformers import Trainer
 
-from ..models.base import ModelWithValueHead
-from ..models.loading import find_file, hub_options, is_adapter, load_model
+from ..models.cpu_layers import adding_gradients_in_place
 from ..models.preparation import keep_updates_exact, speed_up
 from ..rollout.scoring import is_fast
 
@@ -19,7 +19,8 @@ class BaseTrainer(Trainer):
             raise ValueError(
                 f"{type(model).__name__} is an encoder-decoder. Only causal language models are supported."
             )
-        keep_updates_exact(model)
+        if kwargs["args"].deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
+            keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model, *args, **kwargs)
         prepare_layers(model, self)
@@ -27,73 +28,22 @@ class BaseTrainer(Trainer):
         if use_cache is not None:
             model.config.use_cache = use_cache
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.is_fsdp_enabled or self.is_deepspeed_enabled
+
+    @property
+    def _mode(self) -> str:
+        """The key under which TRL keeps metrics at present."""
+        return "train" if self.model.training else "eval"
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with adding_gradients_in_place():
+            return super().training_step(*args, **kwargs)
+
 
 def prepare_layers(model: Any, trainer: Any) -> None:
-    speed_up(
-        model, trainer.args.use_cpu and is_fast(model) and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
-    )
-
-
-def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
-    """Open what TRL cannot: a `Path`, a value-head model, or an earlier stage's adapter, with its tokenizer."""
-    if isinstance(model, ModelWithValueHead):
-        return model.pretrained_model
-    model = str(model) if isinstance(model, Path) else model
-    options = loading_options(args)
-    if not isinstance(model, str) or not is_adapter(model, **options):
-        return model
-    if trainer_kwargs.get("processing_class") is None and find_file(model, "tokenizer_config.json", **options):
-        trainer_kwargs["processing_class"] = load_processor(model, args)
-    if (quantization := trainer_kwargs.pop("quantization_config", None)) is not None:
-        options["quantization_config"] = quantization
-    if trainer_kwargs.pop("peft_config", None) is not None:
-        raise ValueError(f"{model} is an adapter, and goes on training as it is. Leave out `peft_config`.")
-    return load_model(model, **options)
-
-
-def load_processor(model: Any, args: Any) -> Any:
-    source = model if isinstance(model, str) else model.config.name_or_path
-    return AutoProcessor.from_pretrained(
-        source, trust_remote_code=args.trust_remote_code, **hub_options(loading_options(args))
-    )
-
-
-def loading_options(args: Any, other_model: bool = False) -> dict[str, Any]:
-    """The `from_pretrained` arguments for the policy, or those of them that suit an `other_model`."""
-    options = {"trust_remote_code": args.trust_remote_code, **(args.model_init_kwargs or {})}
-    policy_only = ("revision", "quantization_config", "device_map") if other_model else ()
-    return {name: value for name, value in options.items() if name not in policy_only}
-
-
-def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_model) -> Any:
-    """A reference, critic or teacher from an id, path or model. It must share the policy's token ids."""
-    model = (
-        load(source, **loading_options(trainer.args, other_model=True)) if isinstance(source, str | Path) else source
-    )
-    prepare_layers(model.pretrained_model if isinstance(model, ModelWithValueHead) else model, trainer)
-    ours = trainer._tokenizer.get_vocab()
-    origin = str(source) if isinstance(source, str | Path) else model.config.name_or_path
-    if origin and origin != trainer.model.config.name_or_path and (theirs := _vocabulary(origin, trainer.args)):
-        for token, index in theirs.items():
-            if ours.get(token, index) != index or (token not in ours and index < trainer._tokenizer.vocab_size):
-                raise ValueError(
-                    f"`{argument}` has another tokenizer than the policy: {token!r} is {index} there and "
-                    f"{ours.get(token, 'absent')} here."
-                )
-    size = model.config.get_text_config().vocab_size
-    if size < min(len(ours), trainer.model.config.get_text_config().vocab_size):
-        raise ValueError(f"`{argument}` knows {size} tokens, and the policy's tokenizer has {len(ours)}.")
-    return model
-
-
-def _vocabulary(origin: str, args: Any) -> dict[str, int] | None:
-    """The token map saved with a model, if there is one to compare."""
-    try:
-        if not any(find_file(origin, name) for name in ("tokenizer_config.json", "tokenizer.json")):
-            return None
-    except OSError:  # a model in memory may outlive the folder it came from
-        return None
-    return AutoTokenizer.from_pretrained(origin, trust_remote_code=args.trust_remote_code).get_vocab()
+    speed_up(model, on_cpu=trainer.args.use_cpu and is_fast(model) and not trainer.is_sharded)
 
 
 def default_args(args: Any, config_class: type, model: Any) -> Any:

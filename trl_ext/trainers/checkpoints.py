@@ -107,7 +107,7 @@ class WholeCheckpoints(Trainer):
             self._load_state(Path(checkpoint), state)
 
     def _load_best_model(self) -> None:
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+        if self.is_sharded:
             super()._load_best_model()
         else:
             restore_weights(self.model, self.state.best_model_checkpoint)

@@ -17,7 +17,7 @@ from ..models.value_model import ValueModel
 from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
 from ..rollout.scoring import run_padded
-from .base import open_companion
+from .opening import loading_options, open_companion
 
 _OPTIMIZER_FILE = "critic_optimizer.pt"
 _OWN_SETTINGS = (
@@ -39,7 +39,8 @@ class Critic:
         model: A separate critic, or `None` when `head` reads the policy's hidden states.
     """
 
-    def __init__(self, trainer: Any, value_model: Any, head: ValueHead | None) -> None:
+    def __init__(self, trainer: Any, policy: Any, value_model: Any) -> None:
+        head = None if value_model is not None else _head_of(policy, trainer.args)
         self._trainer, self._args = trainer, _critic_args(trainer.args)
         self.is_shared = trainer.args.critic == "shared"
         self.model = None if self.is_shared else _separate_model(trainer, value_model, head)
@@ -118,6 +119,14 @@ def _critic_args(args: Any) -> Any:
         if (value := getattr(args, f"value_{name}")) is not None:
             setattr(critic_args, name, value)
     return critic_args
+
+
+def _head_of(policy: Any, args: Any) -> ValueHead | None:
+    """The value head that came with the `policy` as it was given, in memory or on disk."""
+    if isinstance(policy, ModelWithValueHead):
+        return policy.v_head if args.critic == "shared" else copy.deepcopy(policy.v_head)
+    saved = read_head(str(policy), **loading_options(args)) if isinstance(policy, str | Path) else None
+    return saved.head if saved and not saved.separate else None
 
 
 def _separate_model(trainer: Any, value_model: Any, head: ValueHead | None) -> ValueModel:

@@ -9,8 +9,9 @@ from peft import PeftModel
 from ..models.loading import load_model
 from ..models.preparation import disable_dropout, keep_updates_exact, twin
 from ..rollout.scoring import add_fast_scoring
-from .base import BaseTrainer, default_args, loading_options, open_policy, prepare_layers
+from .base import BaseTrainer, default_args, prepare_layers
 from .dpo_config import DPOConfig
+from .opening import loading_options, open_policy
 from .supervised import SupervisedTrainer
 
 
@@ -38,7 +39,7 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
             self._smooth_sigmoid_loss(self.label_smoothing)
 
     def _take_fast_path(self) -> None:
-        if self._is_on_fast_path:
+        if self._is_on_fast_path or self.is_sharded:
             return
         self._is_on_fast_path = True
         if self.args.disable_dropout:

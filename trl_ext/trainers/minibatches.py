@@ -1,5 +1,8 @@
 """How a rollout is cut into updates, micro-batches and passes."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import gcd
 from typing import Any
 
@@ -61,15 +64,28 @@ class Minibatches(trl.GRPOTrainer):
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         """The loss of a micro-batch. All its passes but the last have been backpropagated already."""
-        *earlier, last = [inputs] if self.is_deepspeed_enabled else self._passes(inputs, self.tokens_per_pass)
+        *earlier, last = parts = self._passes(inputs, self.tokens_per_pass)
         total: Any = 0.0
-        for part in earlier:
-            with self.accelerator.no_sync(model), replaced(self.accelerator.gradient_state, sync_gradients=False):
-                loss = self._pass_loss(model, part, self._share(part, inputs))
-                if loss.requires_grad:
-                    self.accelerator.backward(loss)
-            total += loss.detach()
-        return total + self._pass_loss(model, last, self._share(last, inputs))
+        with self._merging_metrics(parts):
+            for part in earlier:
+                with self.accelerator.no_sync(model), replaced(self.accelerator.gradient_state, sync_gradients=False):
+                    loss = self._pass_loss(model, part, self._share(part, inputs))
+                    if loss.requires_grad:
+                        self.accelerator.backward(loss)
+                total += loss.detach()
+            return total + self._pass_loss(model, last, self._share(last, inputs))
+
+    @contextmanager
+    def _merging_metrics(self, parts: list[Batch]) -> Iterator[None]:
+        """TRL notes its metrics for each pass. Make them one entry, in which a pass counts by its tokens."""
+        kept, noted = self._metrics[self._mode], defaultdict[str, list[float]](list)
+        with replaced(self, _metrics={self._mode: noted}):
+            yield
+        tokens = self.accelerator.reduce(torch.stack([policy_mask(part).sum() for part in parts]), "sum").tolist()
+        for name, values in noted.items():
+            extreme = np.fmin if name.endswith("min") else np.fmax if name.endswith("max") else None
+            weights = tokens if len(values) == len(tokens) and any(tokens) else None
+            kept[name].append(float(extreme.reduce(values) if extreme else np.average(values, weights=weights)))
 
     def _share(self, part: Batch, micro_batch: Batch) -> float:
         """How much a mean over `part` weighs in the mean over its micro-batch."""

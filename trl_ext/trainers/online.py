@@ -12,6 +12,7 @@ from transformers import ProgressCallback
 from trl import SyncRefModelCallback
 
 from ..hardware import tokens_per_pass
+from ..models.backbone import context_length
 from ..models.preparation import disable_dropout
 from ..overrides import replaced
 from ..rewards import ModelReward, RunningMeanStd
@@ -19,12 +20,13 @@ from ..rewards.checks import checked
 from ..rewards.shaping import normalize_scores, total_scores
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.scoring import add_fast_scoring, is_fast
-from .base import BaseTrainer, load_processor, loading_options, open_policy
+from .base import BaseTrainer
 from .checkpoints import WholeCheckpoints
 from .clock import PhaseClock
 from .evaluation import Evaluation
 from .minibatches import Minibatches
 from .online_config import OnlineConfig
+from .opening import load_processor, loading_options, open_policy
 from .progress import BriefProgress
 from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
@@ -61,11 +63,11 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         # TRL would reload the reference from the policy's path, and so miss any change made in memory.
         with replaced(args, beta=0.0, sync_ref_model=False):
             super().__init__(model, reward_funcs, args, train_dataset, eval_dataset, **kwargs)
+        if self.is_sharded:
+            raise ValueError(f"{self._name} runs in one process or under DDP, not under FSDP or DeepSpeed.")
         self.beta = args.beta
         self._find_stop_tokens(getattr(self.model.config.get_text_config(), "eos_token_id", None))
-        if not self.rollout_func and not self._is_vlm:
-            for name, dataset in datasets.items():
-                check_lengths(dataset, name, self._tokenize_prompts)
+        self._check_lengths(context_length(self.model.config))
 
         if args.disable_dropout:
             disable_dropout(self.model)
@@ -77,10 +79,17 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         self._set_up_reference(ref_model)
         self._set_up_rewards()
 
+        self.eval_samples = []
         self.clock = PhaseClock()
         self.add_callback(self.clock)
         if self.pop_callback(ProgressCallback):
             self.add_callback(BriefProgress)
+
+    def _check_lengths(self, positions: int) -> None:
+        self.positions = positions
+        if not (self.rollout_func or self.environment_factories or self._is_vlm):
+            for name, dataset in named_datasets(self.train_dataset, self.eval_dataset).items():
+                check_lengths(dataset, name, self._tokenize_prompts)
 
     def _set_up_reference(self, ref_model: Any) -> None:
         if self.beta == 0 and (ref_model is not None or self.args.sync_ref_model):
@@ -132,12 +141,8 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
         return self.accelerator.reduce(x, "sum")
 
-    @property
-    def _current_metrics(self) -> dict[str, list[float]]:
-        return self._metrics["train" if self.model.training else "eval"]
-
     def _record(self, name: str, value: Tensor | float) -> None:
-        self._current_metrics[name].append(float(value))
+        self._metrics[self._mode][name].append(float(value))
 
     def _show_advantages(self, advantages: Tensor) -> None:
         """Put ours in the place of the advantages that TRL has just noted for `log_completions`."""

@@ -4,8 +4,6 @@ A rollout moves one way: prompts -> sample -> score -> shape rewards -> advantag
 first three, and TRL computes the clipped surrogate. This file holds the rest.
 """
 
-from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,19 @@ from torch import Tensor
 from ..advantages import explained_variance, gae, masked_mean, whiten
 from ..losses import clipped_value_loss, kl_estimate
 from ..losses.kl import adapt_kl_coefficient
-from ..models.base import ModelWithValueHead
+from ..models.backbone import context_length
 from ..overrides import replaced
 from ..rewards.shaping import token_rewards
 from ..rollout.batch import Batch, policy_mask, row_count, whole_rows
 from .base import default_args
 from .critic import Critic
-from .online import OnlineTrainer
+from .means import Means
+from .ppo_checkpoints import PPOCheckpoints
 from .ppo_config import PPOConfig
 from .sampling import NO_GRAD_ROOM
 
 
-class PPOTrainer(OnlineTrainer):
+class PPOTrainer(PPOCheckpoints):
     """Proximal policy optimisation for causal language models. It takes every argument of `trl.GRPOTrainer`, and:
 
     Args:
@@ -53,12 +52,11 @@ class PPOTrainer(OnlineTrainer):
         if value_model is not None and args.critic != "separate":
             raise ValueError(f"`value_model` needs `critic='separate'`, not {args.critic!r}.")
         super().__init__(model, reward_funcs, args, *rest, **kwargs)
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise ValueError("PPO does not run under FSDP or DeepSpeed yet.")
-        head = model.v_head if isinstance(model, ModelWithValueHead) else None
-        self.critic = None if args.critic == "none" else Critic(self, value_model, head)
-        self._sums: dict[str, Any] = defaultdict(float)  # over the tokens of the current update
-        self._stopped_early = False
+        self.critic = None if args.critic == "none" else Critic(self, model, value_model)
+        if self.critic and self.critic.model and context_length(self.critic.model.config) < self.positions:
+            self._check_lengths(context_length(self.critic.model.config))
+        self._means = Means()  # over the current update
+        self._policy_loss = torch.zeros((), device=self.accelerator.device)
 
     # From scores to advantages
 
@@ -67,7 +65,7 @@ class PPOTrainer(OnlineTrainer):
         if "old_per_token_logps" not in batch:
             self._score_with_policy(batch)
         self._add_advantages(batch, self._shape_rewards(batch))
-        self._current_metrics.pop("frac_reward_zero_std")  # TRL's, about groups
+        self._metrics[self._mode].pop("frac_reward_zero_std")  # TRL's, about groups
         if self.model.training:
             self._stopped_early = False
             if self.critic and not self.critic.is_shared:
@@ -86,7 +84,9 @@ class PPOTrainer(OnlineTrainer):
         rewards = token_rewards(batch["scores"], kl * (self.beta if args.kl_placement == "reward" else 0.0), mask)
         if args.kl_target and self.model.training:
             self.beta = adapt_kl_coefficient(self.beta, mean_kl, args.kl_target, len(self._scores), args.kl_horizon)
-        return whiten(rewards, mask, True, self._sum_over_ranks) if args.whiten_rewards else rewards
+        if args.whiten_rewards:
+            rewards = whiten(rewards, mask, keep_mean=True, sum_over_ranks=self._sum_over_ranks)
+        return rewards
 
     def _add_advantages(self, batch: Batch, rewards: Tensor) -> None:
         args, mask = self.args, policy_mask(batch)
@@ -98,12 +98,11 @@ class PPOTrainer(OnlineTrainer):
             final_values = final_values.where(batch["truncated"] & args.bootstrap_truncated, 0.0)
             batch["old_values"] = values = values[:, :-1]
             advantages, batch["returns"] = gae(rewards, values, mask, args.gamma, args.lam, final_values)
-            self._record(
-                "value/explained_variance", explained_variance(values, batch["returns"], mask, self._sum_over_ranks)
-            )
-        batch["advantages"] = (
-            whiten(advantages, mask, False, self._sum_over_ranks) if args.whiten_advantages else advantages
-        )
+            explained = explained_variance(values, batch["returns"], mask, self._sum_over_ranks)
+            self._record("value/explained_variance", explained)
+        if args.whiten_advantages:
+            advantages = whiten(advantages, mask, sum_over_ranks=self._sum_over_ranks)
+        batch["advantages"] = advantages
         self._show_advantages(batch["advantages"].sum(dim=1) / mask.sum(dim=1).clamp(min=1))
 
     # Forward passes
@@ -171,8 +170,9 @@ class PPOTrainer(OnlineTrainer):
         (logps, values), mask = self._last_pass, policy_mask(part)
         del self._last_pass
         log_ratio = logps - part.get("old_per_token_logps", logps.detach())
-        self._add_to_sums(mask, {"policy/ratio": log_ratio.exp(), "policy/approx_kl": log_ratio.expm1() - log_ratio})
-        self._sums["loss/policy"] += loss.detach()
+        self._means.add("policy/ratio", log_ratio.exp(), mask)
+        self._means.add("policy/approx_kl", log_ratio.expm1() - log_ratio, mask)
+        self._policy_loss += loss.detach()
 
         if self.beta and self.args.kl_placement == "loss":
             kl = kl_estimate(logps, part["ref_per_token_logps"], self.args.kl_estimator)
@@ -185,7 +185,8 @@ class PPOTrainer(OnlineTrainer):
         losses, clipped = clipped_value_loss(
             values[:, :-1], part["old_values"], part["returns"], self.args.cliprange_value
         )
-        self._add_to_sums(mask, {"loss/value": losses, "value/clip_ratio": clipped})
+        self._means.add("loss/value", losses, mask)
+        self._means.add("value/clip_ratio", clipped, mask)
         return self.args.vf_coef * losses.where(mask, 0.0).sum() / self._tokens_per_update(part)
 
     def _fit_separate_critic(self, critic: Critic, rollout: Batch) -> None:
@@ -222,57 +223,12 @@ class PPOTrainer(OnlineTrainer):
         kl = metrics["objective/kl"][-1] if self.beta else 0.0
         return torch.tensor(self.beta * kl - metrics["objective/scores"][-1], device=self.accelerator.device)
 
-    # Metrics
-
-    def _add_to_sums(self, mask: Tensor, per_token: dict[str, Tensor]) -> None:
-        for name, x in per_token.items():
-            self._sums[name] += torch.stack([x.detach().float().where(mask, 0.0).sum(), mask.sum()])
-
     def _log_update(self) -> dict[str, float]:
-        """Log and return the means over all ranks for the update just computed. There are none if it had no tokens."""
-        sums, self._sums = self._sums, defaultdict(float)
-        if "loss/policy" in sums:
-            self._record("loss/policy", self.accelerator.reduce(sums.pop("loss/policy"), "mean"))
-        totals = {name: self._sum_over_ranks(pair).tolist() for name, pair in sums.items()}
-        means = {name: total / count for name, (total, count) in totals.items() if count}
+        """Log and return the means for the update just computed. There are none if it had no tokens."""
+        means = self._means.pop()
+        if "policy/ratio" in means:
+            means["loss/policy"] = float(self.accelerator.reduce(self._policy_loss, "mean"))
+        self._policy_loss.zero_()
         for name, mean in means.items():
             self._record(name, mean)
         return means
-
-    # Checkpoints
-
-    def _prepare_for_training(self, max_steps: int, *args: Any) -> Any:
-        if self.critic:
-            self.critic.start(max_steps)
-        return super()._prepare_for_training(max_steps, *args)
-
-    def _identity(self) -> dict[str, Any]:
-        return super()._identity() | {"critic": self.args.critic}
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        super()._save(output_dir, state_dict)
-        if self.critic and self.args.should_save:
-            self.critic.save_weights(output_dir or self.args.output_dir)
-
-    def _save_state(self, folder: Path) -> dict[str, Any]:
-        if self.critic and self.args.should_save:
-            self.critic.save_optimizer(folder)
-        return super()._save_state(folder) | {"beta": self.beta, "stopped_early": self._stopped_early}
-
-    def _load_state(self, folder: Path, state: dict[str, Any]) -> None:
-        super()._load_state(folder, state)
-        if self.critic:
-            self.critic.load_optimizer(folder)
-        if self.args.kl_target:
-            self.beta = state["beta"]
-        self._stopped_early = state["stopped_early"]
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if self.critic:
-            self.critic.load_weights(resume_from_checkpoint)
-
-    def _load_best_model(self) -> None:
-        super()._load_best_model()
-        if self.critic:
-            self.critic.load_weights(self.state.best_model_checkpoint)

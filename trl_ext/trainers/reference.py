@@ -11,7 +11,7 @@ from trl.trainer.utils import add_fused_lm_head
 from ..models.backbone import without_peft
 from ..models.preparation import freeze, twin
 from ..rollout.scoring import add_fast_scoring, is_fast
-from .base import open_companion
+from .opening import open_companion
 
 _FILE = "reference.safetensors"
 

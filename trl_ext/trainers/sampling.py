@@ -8,7 +8,7 @@ from datasets import IterableDataset
 from torch import Tensor
 from transformers import GenerationConfig
 
-from ..models.backbone import context_length, without_peft
+from ..models.backbone import without_peft
 from ..overrides import replaced
 from ..rollout.sampling import can_sample, sample
 from .clock import PhaseClock
@@ -22,6 +22,7 @@ class FastSampling(trl.GRPOTrainer):
 
     clock: PhaseClock
     is_fast: bool
+    positions: int
     tokens_per_pass: int
 
     def _find_stop_tokens(self, declared: int | list[int] | None) -> None:
@@ -48,7 +49,7 @@ class FastSampling(trl.GRPOTrainer):
 
     def _tokenize_prompts(self, prompts: list[Any], where: str = "the batch", first_row: int = 0) -> Any:
         prompt_ids, images = super()._tokenize_prompts(prompts)
-        positions, new_tokens = context_length(self.model.config), self.max_completion_length or 1
+        positions, new_tokens = self.positions, self.max_completion_length or 1
         for row, ids in enumerate(prompt_ids):
             if not 0 < len(ids) <= positions - new_tokens:
                 raise ValueError(
@@ -60,12 +61,11 @@ class FastSampling(trl.GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
         lm = without_peft(self.model)
-        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         was_training = self.model.training
         self.model.eval()
         try:
             with self.clock.phase("sampling"):
-                if self.is_fast and not self.use_vllm and not is_sharded and can_sample(self.generation_kwargs):
+                if self.is_fast and not self.use_vllm and can_sample(self.generation_kwargs):
                     with self.accelerator.autocast():
                         room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
                         return sample(lm, prompt_ids, self.generation_kwargs, room, precise), None, None

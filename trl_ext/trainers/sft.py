@@ -1,6 +1,5 @@
 """Supervised fine-tuning with critical-token weights and distillation."""
 
-from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,9 @@ from ..losses.lm import token_weights
 from ..rollout.lm_head import LMHead
 from ..rollout.logit_loss import RunLoss, logit_loss
 from ..rollout.scoring import add_fast_scoring
-from .base import BaseTrainer, default_args, open_policy
+from .base import BaseTrainer, default_args
+from .means import Means
+from .opening import open_policy
 from .sft_config import DEFAULT_KD_COEF, SFTConfig
 from .supervised import SupervisedTrainer
 from .teacher import Teacher, check_head
@@ -36,7 +37,10 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         if teacher_model is None and (args.kd_coef or args.kd_temperature != 1 or args.kd_divergence != "forward_kl"):
             raise ValueError("The `kd_*` settings have no effect without a `teacher_model`.")
         super().__init__(open_policy(model, args, kwargs), args, *rest, **kwargs)
-        add_fast_scoring(self.model, outputs=("log_probs", "entropy", "is_top1"))
+        if not self.is_sharded:
+            add_fast_scoring(self.model, outputs=("log_probs", "entropy", "is_top1"))
+        elif teacher_model is not None:
+            raise ValueError("Distillation runs in one process or under DDP, not under FSDP or DeepSpeed.")
         self.critical_ids = [self._token_id(token) for token in args.critical_tokens or []]
         self.kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
         self.teacher = None if teacher_model is None else Teacher(teacher_model, self)
@@ -48,7 +52,7 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
                 "`critical_tokens` and `teacher_model` cannot be combined with `loss_type='dft'`, "
                 "`label_smoothing_factor`, `compute_loss_func` or sequence parallelism."
             )
-        self._sums: dict[str, dict[str, Any]] = {"train": defaultdict(float), "eval": defaultdict(float)}
+        self._means = {"train": Means(), "eval": Means()}
 
     def _token_id(self, token: str | int) -> int:
         if not isinstance(token, str):
@@ -97,9 +101,9 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             return model(**inputs, score_tokens=partial(self._distil, self.teacher, inputs, mean_weight))
         output = model(**inputs)
         weights = self._weights(inputs["labels"][:, 1:])
-        output.log_probs = output.log_probs[:, -weights.size(1) :] * weights
-        self._add_to_log("loss/lm", -output.log_probs.sum(), weights.sum())
-        output.log_probs = output.log_probs / mean_weight
+        logps = output.log_probs[:, -weights.size(1) :]
+        self._means[self._mode].add("loss/lm", -logps, weights)
+        output.log_probs = logps * weights / mean_weight
         return output
 
     def _distil(
@@ -135,21 +139,14 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             return run_loss
 
         loss = logit_loss(head, hidden, loss_for)
-        self._add_to_log("loss/lm", (weights * nll).sum(), weights.sum())
-        self._add_to_log("loss/kd", divergence.sum(), divergence.new_tensor(len(targets)))
+        self._means[self._mode].add("loss/lm", nll, weights)
+        self._means[self._mode].add("loss/kd", divergence, torch.ones_like(divergence))
         return {
             "log_probs": (-loss / max(len(targets), 1)).expand(len(targets)),
             "entropy": entropy,
             "is_top1": is_top1.bool(),
         }
 
-    def _add_to_log(self, name: str, total: Tensor, weight: Tensor) -> None:
-        self._sums["train" if self.model.training else "eval"][name] += torch.stack([total.detach(), weight])
-
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        mode = "train" if self.model.training else "eval"
-        for name, sums in self._sums[mode].items():
-            total, weight = self.accelerator.reduce(sums, "sum").tolist()
-            self._metrics[mode][name] = [total / weight if weight else 0.0]
-        self._sums[mode].clear()
+        self._metrics[self._mode].update({name: [mean] for name, mean in self._means[self._mode].pop().items()})
         super().log(logs, start_time)

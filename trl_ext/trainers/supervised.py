@@ -21,7 +21,7 @@ class SupervisedTrainer(WholeCheckpoints):
 
     def training_step(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
         lm = without_peft(self.model)
-        if self.args.checkpoints_when_needed and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+        if self.args.checkpoints_when_needed and not self.is_sharded:
             needed = inputs["input_ids"].numel() > tokens_that_fit(lm.config, memory_of(self.args.device) // 4)
             if needed and not lm.is_activation_checkpointing:
                 lm.activation_checkpointing_enable()
