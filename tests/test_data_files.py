@@ -18,5 +18,5 @@ def test_a_file_saved_on_windows_keeps_every_cell_as_typed(name, text, streaming
 
 def test_an_unquoted_comma_is_named_and_not_misread():
     Path("rows.csv").write_text("prompt\nHello, world\n")
-    with pytest.raises(ValueError, match="Line 2 of rows.csv has 2 cells"):
+    with pytest.raises(ValueError, match=r"Line 2 of rows\.csv has 2 cells"):
         read_dataset("rows.csv", None, False)
