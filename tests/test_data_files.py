@@ -20,3 +20,10 @@ def test_an_unquoted_comma_is_named_and_not_misread():
     Path("rows.csv").write_text("prompt\nHello, world\n")
     with pytest.raises(ValueError, match=r"Line 2 of rows\.csv has 2 cells"):
         read_dataset("rows.csv", None, False)
+
+
+@pytest.mark.parametrize("text", ["", "My prompts,\nprompt,answer\na,b\n", "prompt, answer\na, b\n", "prompt,\na,\n"])
+def test_a_first_line_that_is_no_header_is_named(text):
+    Path("rows.csv").write_text(text)
+    with pytest.raises(ValueError, match="must name each column"):
+        read_dataset("rows.csv", None, False)

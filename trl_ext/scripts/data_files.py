@@ -27,6 +27,8 @@ def _csv_as_text(path: str) -> dict[str, Any]:
     with open(path, encoding="utf-8-sig", newline="") as file:
         rows = csv.reader(file)
         header = next(filter(None, rows), [])
+        if not header or any(not column or column != column.strip() for column in header):
+            raise ValueError(f"The first line of {path} must name each column, with no space around it, not {header}.")
         for row in rows:
             if any(row) and len(row) != len(header):
                 raise ValueError(
