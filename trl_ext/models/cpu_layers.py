@@ -25,7 +25,9 @@ def has_onednn(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without autograd. torch gives float32 to MKL, which runs at half oneDNN's speed on AMD processors."""
+    """`F.linear` in the dtype of `x`, without autograd."""
+    weight, bias = weight.detach().to(x.dtype), None if bias is None else bias.detach().to(x.dtype)
+    # torch gives float32 to MKL, which runs at half oneDNN's speed on AMD processors.
     if x.dtype == torch.float32 and x.numel() > 2**14 and has_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
@@ -37,7 +39,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return linear(x, weight.detach().to(x.dtype), None if bias is None else bias.detach().to(x.dtype))
+        return linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -49,7 +51,7 @@ class _Linear(torch.autograd.Function):
             # In the weight's own memory order, or adding it to the gradient would transpose it.
             x = x.flatten(0, -2)
             grad_weight = linear(rows.T, x.T) if weight.is_contiguous() else linear(x.T, rows.T).T
-        grad_x = linear(grad, weight.to(grad.dtype).T) if needs_x else None
+        grad_x = linear(grad, weight.T) if needs_x else None
         return grad_x, grad_weight, rows.sum(dim=0, dtype=torch.float32) if needs_bias else None
 
 
@@ -70,12 +72,12 @@ class _GatedOutput(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return linear(F.silu(gate).mul_(up), weight.detach().to(up.dtype))
+        return linear(F.silu(gate).mul_(up), weight)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
-        opened, grad_product = F.silu(gate), linear(grads[0], weight.to(up.dtype).T)
+        opened, grad_product = F.silu(gate), linear(grads[0], weight.T)
         grad_weight = (
             linear(grads[0].flatten(0, -2).T, (opened * up).flatten(0, -2).T) if ctx.needs_input_grad[2] else None
         )

@@ -99,8 +99,9 @@ def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
 
     That halves their memory and changes no output. Weights that were frozen already may be shared, so they stay.
     """
-    rounded = {layer.weight for layer in linear_layers(model) if layer is not model.get_output_embeddings()}
-    for weight in model.parameters() if autocast_dtype else ():
-        if weight.requires_grad:
-            _own(weight, autocast_dtype if autocast_dtype and weight in rounded else weight.dtype)
+    if autocast_dtype is not None:
+        rounded = {layer.weight for layer in linear_layers(model) if layer is not model.get_output_embeddings()}
+        for weight in model.parameters():
+            if weight.requires_grad:
+                _own(weight, autocast_dtype if weight in rounded else weight.dtype)
     return model.requires_grad_(False).eval()

@@ -115,7 +115,7 @@ class _Tiles:
         for first_word in range(0, len(self.head.weight), _TILE_WORDS):
             words = slice(first_word, first_word + _TILE_WORDS)
             weight = _centred(self.head.weight.detach()[words], self.centre, dtype)
-            bias = None if self.head.bias is None else self.head.bias[words].to(dtype)
+            bias = None if self.head.bias is None else self.head.bias[words]
             for first_token in range(0, len(self.hidden), _TILE_TOKENS):
                 tokens = slice(first_token, first_token + _TILE_TOKENS)
                 logits = self.head.finish(linear(self.hidden[tokens], weight, bias))

@@ -47,7 +47,7 @@ class _LogitLoss(torch.autograd.Function):
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
         for block in _slices(0, len(rows), tokens_per_block(head)):
-            products = linear(rows[block], matrix, None if bias is None else bias.to(matrix.dtype))
+            products = linear(rows[block], matrix, bias)
             run_loss = loss_for(block)
             for run in _slices(0, len(products), tokens_per_block(head, _RUN_LOGITS)):
                 with torch.set_grad_enabled(differentiate), torch.autocast(rows.device.type, enabled=False):

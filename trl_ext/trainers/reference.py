@@ -18,7 +18,7 @@ _FILE = "reference.safetensors"
 
 def frozen_companion(source: Any, trainer: Any, argument: str, stays_fixed: bool = True) -> Any:
     """`source` (an id, path or model) frozen on the trainer's device. The policy's own weights are copied first."""
-    model = open_companion(source, trainer, argument)
+    model = source if source is trainer.model else open_companion(source, trainer, argument)
     if set(model.parameters()) & set(trainer.model.parameters()):
         model = twin(model, share_frozen=stays_fixed)
     can_round = stays_fixed and model is not source and is_fast(model) and not isinstance(model, PeftModel)

@@ -43,15 +43,16 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             raise ValueError("Distillation runs in one process or under DDP, not under FSDP or DeepSpeed.")
         self.critical_ids = [self._token_id(token) for token in args.critical_tokens or []]
         self.kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
-        self.teacher = None if teacher_model is None else Teacher(teacher_model, self)
-        if self.teacher:
-            check_head(self.model)
         has_other_loss = args.loss_type != "nll" or args.label_smoothing_factor or self.compute_loss_func
-        if (self.critical_ids or self.teacher) and (has_other_loss or self.get_cp_size() * self.get_sp_size() > 1):
+        has_our_loss = self.critical_ids or teacher_model is not None
+        if has_our_loss and (has_other_loss or self.get_cp_size() * self.get_sp_size() > 1):
             raise ValueError(
                 "`critical_tokens` and `teacher_model` cannot be combined with `loss_type='dft'`, "
                 "`label_smoothing_factor`, `compute_loss_func` or sequence parallelism."
             )
+        self.teacher = None if teacher_model is None else Teacher(teacher_model, self)
+        if self.teacher:
+            check_head(self.model)
         self._means = {"train": Means(), "eval": Means()}
 
     def _token_id(self, token: str | int) -> int:

@@ -42,7 +42,7 @@ class Teacher:
         hidden, matrix = hidden.to(compute_dtype(head.weight)), head.matrix()
 
         def block_logits(block: slice) -> Callable[[slice], Tensor]:
-            products = linear(hidden[block], matrix, None if head.bias is None else head.bias.to(matrix.dtype))
+            products = linear(hidden[block], matrix, head.bias)
             return lambda run: head.finish(products[run])
 
         return block_logits
