@@ -2,7 +2,6 @@
 
     python benchmarks/run.py                    # the main suite
     python benchmarks/run.py width chat-grpo    # suites or single workloads, from workloads.py
-    python benchmarks/run.py sentiment          # time to a reward, over three seeds
 
 Run nothing else meanwhile. The first run installs TRL 1.12 into benchmarks/.peer.
 """
@@ -16,7 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from workloads import SENTIMENT, SUITES, WORKLOADS
+from workloads import SUITES, WORKLOADS
 
 HERE = Path(__file__).parent
 OLD_TRL = HERE / ".peer"
@@ -101,27 +100,15 @@ def row(name, side, runs, speed_up, machine):
     return table_row([*cells, phases, share, f"{typical('start_up'):.1f}", f"{typical('warm_up'):.1f}"])
 
 
-def sentiment(machine):
-    print("| seed | side | seconds | rollouts | reward | KL | reached |\n" + "|---" * 7 + "|")
-    for seed in range(3):
-        for side, settings in SENTIMENT.items():
-            variables = peer_variables(True, machine["bf16"]) if side == "peer" else {}
-            run = figures("sentiment.py", side, json.dumps(settings | {"seed": seed}), **variables)
-            measured = [f"{run['seconds']:.1f}", run["rollouts"], f"{run['reward']:.3f}", f"{run['kl']:.2f}"]
-            print(table_row([seed, side, *measured, run["reached"]]))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["main"], help=f"of {[*SUITES, 'sentiment', *WORKLOADS]}")
+    parser.add_argument("names", nargs="*", default=["main"], help=f"of {[*SUITES, *WORKLOADS]}")
     parser.add_argument("--rounds", type=int, default=3, help="alternating runs of each side")
     arguments = parser.parse_args()
     machine = figures("machine.py")
     print(f"{machine['name']}: {machine['flops'] / 1e9:.0f} GFLOP/s in {'bf16' if machine['bf16'] else 'fp32'}\n")
-    if names := [name for asked in arguments.names if asked != "sentiment" for name in SUITES.get(asked, [asked])]:
-        compare(names, arguments.rounds, machine)
-    if "sentiment" in arguments.names:
-        sentiment(machine)
+    names = [name for asked in arguments.names for name in SUITES.get(asked, [asked])]
+    compare(names, arguments.rounds, machine)
 
 
 if __name__ == "__main__":

@@ -85,18 +85,5 @@ TOY = {
     for name in ("gpu-ppo-0.5B", "gpu-grpo-0.5B")
 }
 
-# For each side, the quickest to reach the reward of the settings tried on another seed (see docs/benchmarks.md).
-SENTIMENT = {
-    "ours": {
-        "rows": 16,
-        "epochs": 1,
-        "beta": 0.08,
-        "learning_rate": 1e-4,
-        "critic": "shared",
-        "value_learning_rate": 1e-3,
-    },
-    "peer": {"rows": 32, "epochs": 1, "beta": 0.03, "learning_rate": 1e-4},
-}
-
 SUITES = {"main": MAIN, "width": WIDTH, "growth": GROWTH, "gpu": GPU, "toy": TOY}
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}

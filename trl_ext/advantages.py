@@ -46,7 +46,7 @@ def gae(
     values: Tensor,
     mask: Tensor,
     gamma: float = 1.0,
-    lam: float = 0.95,
+    lam: float | Tensor = 0.95,
     final_values: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimation (Schulman et al., arXiv 1506.02438).
@@ -55,6 +55,7 @@ def gae(
         rewards: (B, T) reward for each token.
         values: (B, T) value of the state before each token.
         mask: (B, T). The recursion steps over masked tokens, whatever they hold.
+        lam: One lambda, or (B,) of them.
         final_values: (B,) value of the state after the last token, 0 by default.
 
     Returns:
@@ -64,12 +65,18 @@ def gae(
     advantages = torch.zeros_like(rewards)
     next_advantage = rewards.new_zeros(len(rewards))
     next_value = next_advantage if final_values is None else final_values.float()
+    decay = gamma * lam
     for t in reversed(range(rewards.size(1))):
         delta = rewards[:, t] + gamma * next_value - values[:, t]
-        next_advantage = torch.where(mask[:, t], delta + gamma * lam * next_advantage, next_advantage)
+        next_advantage = torch.where(mask[:, t], delta + decay * next_advantage, next_advantage)
         next_value = torch.where(mask[:, t], values[:, t], next_value)
         advantages[:, t] = next_advantage
     return advantages.where(mask, 0.0), (advantages + values).where(mask, 0.0)
+
+
+def adaptive_lam(mask: Tensor, alpha: float) -> Tensor:
+    """(B,) lambdas of 1 - 1 / (alpha * length), so that a score reaches as far into any completion (arXiv 2504.05118)."""
+    return (1 - 1 / (alpha * mask.sum(dim=1))).clamp(0, 1)
 
 
 def group_advantages(scores: Tensor, group_size: int, scale: str) -> Tensor:

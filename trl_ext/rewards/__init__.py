@@ -1,6 +1,9 @@
 """Reward sources, their checks, and the shaping of scores into per-token rewards."""
 
+from .metric import MetricReward
 from .model import ModelReward
+from .reasoning import ThinkAnswerReward, think_answer_format
 from .running import RunningMeanStd
+from .steps import StepReward
 
-__all__ = ["ModelReward", "RunningMeanStd"]
+__all__ = ["MetricReward", "ModelReward", "RunningMeanStd", "StepReward", "ThinkAnswerReward", "think_answer_format"]

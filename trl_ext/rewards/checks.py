@@ -9,19 +9,27 @@ from trl.trainer.utils import is_async_callable
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def checked(reward_func: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """Wrap `reward_func` so that it returns a finite number or `None` for each completion, or raises."""
+def checked(reward_func: Callable[..., Any], name: str, per_token: bool, kept: list[Any]) -> Callable[..., Any]:
+    """Wrap `reward_func` so that it returns a finite number or `None` for each completion, or raises.
+
+    A function that rewards `per_token` gives a list for each completion, and the wrapper returns its sum. The rewards
+    as they were given are left in `kept`.
+    """
+
+    def finish(rewards: Any, kwargs: dict[str, Any]) -> list[float | None]:
+        kept[:] = _check(rewards, name, kwargs["prompts"], kwargs["completion_ids"] if per_token else None)
+        return [sum(reward) if isinstance(reward, list) else reward for reward in kept]
 
     def call(**kwargs: Any) -> list[float | None]:
-        return _check(reward_func(**kwargs), name, kwargs["prompts"])
+        return finish(reward_func(**kwargs), kwargs)
 
     async def call_async(**kwargs: Any) -> list[float | None]:
-        return _check(await reward_func(**kwargs), name, kwargs["prompts"])
+        return finish(await reward_func(**kwargs), kwargs)
 
     return call_async if is_async_callable(reward_func) else call
 
 
-def _check(rewards: Any, name: str, prompts: list[Any]) -> list[float | None]:
+def _check(rewards: Any, name: str, prompts: list[Any], token_ids: list[list[int]] | None) -> list[Any]:
     try:
         rewards = list(rewards)
     except TypeError:
@@ -29,16 +37,26 @@ def _check(rewards: Any, name: str, prompts: list[Any]) -> list[float | None]:
     if len(rewards) != len(prompts):
         raise ValueError(f"Reward function `{name}` returned {len(rewards)} rewards for {len(prompts)} completions.")
     for row, reward in enumerate(rewards):
-        if reward is not None and not _is_finite_number(reward):
+        if reward is None:
+            continue
+        try:
+            rewards[row] = _number(reward) if token_ids is None else _numbers(reward, len(token_ids[row]))
+        except (TypeError, ValueError):
+            wanted = "" if token_ids is None else f" for each of its {len(token_ids[row])} tokens"
             raise ValueError(
-                f"Reward function `{name}` returned {reward!r} for row {row} of the batch (prompt: "
-                f"{prompts[row]!r:.200}). Return a finite number, or None to leave the row out."
-            )
-    return [None if reward is None else float(reward) for reward in rewards]
+                f"Reward function `{name}` returned {reward!r:.200} for row {row} of the batch (prompt: "
+                f"{prompts[row]!r:.200}). Return a finite number{wanted}, or None to leave the row out."
+            ) from None
+    return rewards
 
 
-def _is_finite_number(reward: Any) -> bool:
-    try:
-        return not isinstance(reward, str) and abs(float(reward)) <= _LARGEST
-    except (TypeError, ValueError):
-        return False
+def _number(reward: Any) -> float:
+    if isinstance(reward, str) or not abs(float(reward)) <= _LARGEST:
+        raise ValueError
+    return float(reward)
+
+
+def _numbers(rewards: Any, count: int) -> list[float]:
+    if len(rewards) != count:
+        raise ValueError
+    return [_number(reward) for reward in rewards]

@@ -15,10 +15,6 @@ class BaseTrainer(Trainer):
     """Sits between a TRL trainer and `transformers.Trainer`, where the model has been loaded and wrapped."""
 
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config.is_encoder_decoder:
-            raise ValueError(
-                f"{type(model).__name__} is an encoder-decoder. Only causal language models are supported."
-            )
         if kwargs["args"].deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
             keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
@@ -36,6 +32,15 @@ class BaseTrainer(Trainer):
     def _mode(self) -> str:
         """The key under which TRL keeps metrics at present."""
         return "train" if self.model.training else "eval"
+
+    def _record(self, name: str, value: Tensor | float) -> None:
+        self._metrics[self._mode][name].append(float(value))
+
+    def _own_rows(self, gathered: Tensor) -> Tensor:
+        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
+        return self.accelerator.reduce(x, "sum")
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with adding_gradients_in_place():

@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -24,11 +24,14 @@ class PhaseClock(TrainerCallback):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._switch(None)
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        outer = self._phase
+    def phase(self, name: str) -> AbstractContextManager[None]:
         # Evaluation runs between steps, and is not charged.
-        self._switch(outer and name)
+        return self.running(self._phase and name)
+
+    @contextmanager
+    def running(self, name: str | None) -> Iterator[None]:
+        outer = self._phase
+        self._switch(name)
         try:
             yield
         finally:

@@ -1,7 +1,7 @@
 """What all our configs share."""
 
 from dataclasses import field, fields
-from typing import Any
+from typing import Any, Self
 
 from ..hardware import bound_kernel_caches, has_accelerator, has_fast_bf16, use_all_cores
 
@@ -10,6 +10,16 @@ class _Help(str):
     """A field's help text, which also carries its limits: `TrlParser` hands any other metadata to argparse."""
 
     limits: dict[str, Any]
+
+
+class _Secret(str):
+    """Text that is pickled as `None`. transformers pickles the config into every saved model, and pushes it."""
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
 
 
 def setting(default: Any, help: str, **limits: Any) -> Any:
@@ -27,6 +37,7 @@ class BaseConfig:
 
     def __post_init__(self: Any) -> None:
         self.use_cpu = self.use_cpu or not has_accelerator()
+        self.hub_token = self.hub_token and _Secret(self.hub_token)
         if self.bf16 is None:
             self.bf16 = not self.fp16 and has_fast_bf16(self.use_cpu)
         for entry in fields(self):
@@ -39,12 +50,16 @@ class BaseConfig:
 
     def _check(self, name: str, allowed: Any = None, bounds: Any = None, positive: bool = False) -> None:
         value = getattr(self, name, None)
-        if allowed and not callable(value) and value not in allowed:
+        if allowed and value not in allowed:
             raise ValueError(f"`{name}` must be one of {list(allowed)}, not {value!r}.")
         if bounds and value is not None and not bounds[0] <= value <= bounds[1]:
             raise ValueError(f"`{name}` must lie in [{bounds[0]}, {bounds[1]}], not {value}.")
         if positive and value is not None and not value > 0:
             raise ValueError(f"`{name}` must be above 0, not {value}.")
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of `names` that are not at their defaults."""
+        return [name for name in names if getattr(self, name) != getattr(type(self), name)]
 
     def _refuse(self, conflicts: dict[str, Any]) -> None:
         """Raise the first message whose condition holds, so that no setting is silently ignored."""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from ..losses.lm import IGNORED
 from ..models.base import ModelWithValueHead, new_head
 from ..models.loading import restore_weights
 from ..models.preparation import disable_dropout, keep_updates_exact, twin
@@ -64,12 +65,15 @@ class Critic:
         return self.head(hidden[:, -width - 1 :]).squeeze(-1)
 
     def values(self, batch: Batch) -> Tensor:
-        """What `read` gives for the completions of `batch`, from a separate critic's own forward pass."""
-        assert self.model is not None
-        input_ids, attention_mask = whole_rows(batch)
-        images = self._trainer._get_image_inputs(batch["images"], input_ids) if "images" in batch else {}
-        with self._trainer.accelerator.autocast():
-            hidden = run_padded(self.model.backbone, input_ids, attention_mask, **images).last_hidden_state
+        """What `read` gives for the completions of `batch`. No gradient reaches the policy."""
+        trainer, (input_ids, attention_mask) = self._trainer, whole_rows(batch)
+        images = trainer._get_image_inputs(batch["images"], input_ids) if "images" in batch else {}
+        with trainer.accelerator.autocast(), torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_shared):
+            if self.model:
+                hidden = run_padded(self.model.backbone, input_ids, attention_mask, **images).last_hidden_state
+            else:
+                inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **images}
+                hidden = trainer.model(**inputs, labels=torch.full_like(input_ids, IGNORED), fused_lm_head=True).hidden
         return self.read(hidden, batch["completion_ids"].size(1))
 
     def step(self, skip: bool) -> None:

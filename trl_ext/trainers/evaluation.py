@@ -4,9 +4,14 @@ from typing import Any
 
 import torch
 import trl
+from accelerate.utils import gather_object
 from torch import Tensor
+from transformers.trainer_utils import has_length
 
+from ..rewards import MetricReward
+from ..rewards.text import column
 from ..rollout.batch import Batch
+from .prompts import named_datasets
 
 
 class Evaluation(trl.GRPOTrainer):
@@ -17,16 +22,47 @@ class Evaluation(trl.GRPOTrainer):
     """
 
     eval_samples: list[dict[str, Any]]
+    _references: list[dict[str, Any]]  # for each sample, the cells that metrics compare with
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def _set_up_metrics(self, metrics: list[Any]) -> None:
         self.eval_samples = []
+        self.eval_metrics = [metric if isinstance(metric, MetricReward) else MetricReward(metric) for metric in metrics]
+        for dataset in named_datasets(None, self.eval_dataset).values():
+            for metric in self.eval_metrics:
+                column(next(iter(dataset)), metric.reference_column, metric.__name__)
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, *args: Any) -> Tensor:
+        rewards = super()._calculate_rewards(inputs, prompts, completions, *args)
+        if not self.model.training:
+            wanted = {metric.reference_column for metric in self.eval_metrics}
+            self._references += gather_object([{name: cells.get(name) for name in wanted} for cells in inputs])
+            rows = zip(gather_object(prompts), gather_object(completions), self._scores.tolist(), strict=True)
+            self.eval_samples += [dict(zip(("prompt", "completion", "score"), row, strict=True)) for row in rows]
+        return rewards
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        self.eval_samples, self._references = [], []
         # `log_completions` shows these, and would mix in the last rollout.
-        for column in self._logs.values():
-            column.clear()
+        for shown in self._logs.values():
+            shown.clear()
         device = self.accelerator.device
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             torch.manual_seed(self.args.seed + self.accelerator.process_index)
-            return super().evaluation_loop(*args, **kwargs)
+            output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
+        if has_length(dataloader.dataset):  # the last batch was filled up for several processes
+            del self.eval_samples[len(dataloader.dataset) * self.num_generations_eval :]
+        for metric in self.eval_metrics:
+            output.metrics.update({f"{metric_key_prefix}_{name}": x for name, x in self._results(metric).items()})
+        return output
+
+    def _results(self, metric: MetricReward) -> dict[str, float]:
+        rows = zip(self.eval_samples, self._references, strict=False)
+        pairs = [(sample["completion"], cells[metric.reference_column]) for sample, cells in rows]
+        if not (pairs := [pair for pair in pairs if pair[1] is not None]):
+            raise ValueError(f"No row of the evaluation dataset has a `{metric.reference_column}`.")
+        results = metric.results(*map(list, zip(*pairs, strict=True)))
+        # Several metrics call their result just "score".
+        return {metric.metric.name if name == "score" else name: value for name, value in results.items()}
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         was_training = self.model.training

@@ -11,7 +11,8 @@ class GRPOConfig(OnlineConfig):
 
     @property
     def shapes_scores(self) -> bool:
-        return bool(self.missing_eos_penalty or self.reward_clip or self.reward_normalization != "none")
+        shapes = self.missing_eos_penalty or self.reward_clip or self.reward_normalization != "none"
+        return bool(shapes) or self.demo_advantage is not None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -21,8 +22,8 @@ class GRPOConfig(OnlineConfig):
                 "`scale_rewards='none'`.": (
                     self.reward_normalization != "none" and self.scale_rewards != "none" and not self.reward_clip
                 ),
-                "`missing_eos_penalty`, `reward_normalization` and `reward_clip` act on the summed score, so they need "
-                "`multi_objective_aggregation='sum_then_normalize'`.": (
+                "`missing_eos_penalty`, `reward_normalization`, `reward_clip` and `demo_advantage` act on the summed "
+                "score, so they need `multi_objective_aggregation='sum_then_normalize'`.": (
                     self.shapes_scores and self.multi_objective_aggregation != "sum_then_normalize"
                 ),
             }

@@ -62,6 +62,15 @@ class Minibatches(trl.GRPOTrainer):
             groups.append([max(groups, key=len).pop()])
         return [select(batch, rows, self.pad_to_multiple_of) for rows in groups]
 
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        loss = super().training_step(model, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients and not self._accepts_update():
+            model.zero_grad()  # optimisers pass over a weight that has no gradient
+        return loss
+
+    def _accepts_update(self) -> bool:
+        return True
+
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         """The loss of a micro-batch. All its passes but the last have been backpropagated already."""
         *earlier, last = parts = self._passes(inputs, self.tokens_per_pass)
@@ -86,6 +95,11 @@ class Minibatches(trl.GRPOTrainer):
             extreme = np.fmin if name.endswith("min") else np.fmax if name.endswith("max") else None
             weights = tokens if len(values) == len(tokens) and any(tokens) else None
             kept[name].append(float(extreme.reduce(values) if extreme else np.average(values, weights=weights)))
+
+    def _tokens_per_update(self, batch: Batch, count: str = "num_items_in_batch") -> Tensor:
+        """What each rank divides its sums by, so that every token of the rollout's `count` weighs the same."""
+        updates = self.args.steps_per_generation / self.args.gradient_accumulation_steps if self.model.training else 1
+        return batch[count].clamp(min=1) / (updates * self.accelerator.num_processes)
 
     def _share(self, part: Batch, micro_batch: Batch) -> float:
         """How much a mean over `part` weighs in the mean over its micro-batch."""

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import send_to_device
+from datasets import Dataset
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
 from transformers import ProgressCallback
 from trl import SyncRefModelCallback
 
@@ -15,30 +15,46 @@ from ..hardware import tokens_per_pass
 from ..models.backbone import context_length
 from ..models.preparation import disable_dropout
 from ..overrides import replaced
-from ..rewards import ModelReward, RunningMeanStd
-from ..rewards.checks import checked
-from ..rewards.shaping import normalize_scores, total_scores
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.scoring import add_fast_scoring, is_fast
+from .added_losses import AddedLosses
 from .base import BaseTrainer
 from .checkpoints import WholeCheckpoints
 from .clock import PhaseClock
 from .evaluation import Evaluation
-from .minibatches import Minibatches
 from .online_config import OnlineConfig
-from .opening import load_processor, loading_options, open_policy
+from .open_loop import OpenLoop
+from .opening import load_processor, open_policy
 from .progress import BriefProgress
 from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
-from .sampling import FastSampling
+from .scores import as_functions, as_list
+
+_SURROGATE_SETTINGS = (
+    "loss_type",
+    "epsilon",
+    "epsilon_high",
+    "delta",
+    "importance_sampling_level",
+    "top_entropy_quantile",
+    "off_policy_mask_threshold",
+    "use_vllm",
+)
 
 
-class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, BaseTrainer):
+class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTrainer):
     """`trl.GRPOTrainer` on the fast path, with checked rewards, an exact reference and exact resumes.
 
-    Attributes:
-        reward_stats: The running statistics of the scores.
+    Args:
+        ref_model: The reference for the KL, as an id, path or model. By default, the policy as it is now.
+        token_reward_funcs: For PPO, reward functions that return a number for each token of each completion.
+        policy_loss_func: `(logps, old_logps, advantages, mask) -> losses`, each (B, T), in the place of the clipped
+            surrogate.
+        eval_metrics: Metrics of the `evaluate` library to report on evaluation's completions: names, loaded metrics or
+            `MetricReward`s.
     """
+
+    takes_token_rewards = False
 
     def __init__(
         self,
@@ -51,18 +67,32 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         reward_processing_classes: Any = None,
         *,
         ref_model: Any = None,
+        token_reward_funcs: Any = None,
+        policy_loss_func: Any = None,
+        eval_metrics: Any = None,
         **kwargs: Any,
     ) -> None:
+        self.token_reward_funcs, self.policy_loss_func = as_list(token_reward_funcs), policy_loss_func
+        if self.token_reward_funcs and not self.takes_token_rewards:
+            raise ValueError("`token_reward_funcs` need PPO: GRPO has one advantage for each completion.")
+        if policy_loss_func and (unused := args.changed(*_SURROGATE_SETTINGS)):
+            raise ValueError(f"{unused} shape the loss that `policy_loss_func` takes the place of.")
         datasets = {} if kwargs.get("environment_factory") else named_datasets(train_dataset, eval_dataset)
         kwargs["processing_class"] = processing_class
         model = open_policy(model, args, kwargs)
         for name, dataset in datasets.items():
             check_prompts(dataset, name)
             check_chat_template(dataset, name, lambda: kwargs["processing_class"] or load_processor(model, args))
-        reward_funcs = _as_functions(reward_funcs, reward_processing_classes, args)
+        functions = as_functions(reward_funcs, reward_processing_classes, args) + self.token_reward_funcs
+        weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(self.token_reward_funcs)]
+        # TRL insists on prompts and rewards, which an open loop brings itself.
+        is_open = train_dataset is None and not kwargs.get("environment_factory")
+        if is_open:
+            functions, train_dataset = functions or [_no_reward], Dataset.from_dict({"prompt": []})
         # TRL would reload the reference from the policy's path, and so miss any change made in memory.
-        with replaced(args, beta=0.0, sync_ref_model=False):
-            super().__init__(model, reward_funcs, args, train_dataset, eval_dataset, **kwargs)
+        with replaced(args, beta=0.0, sync_ref_model=False, reward_weights=weights):
+            super().__init__(model, functions, args, train_dataset, eval_dataset, **kwargs)
+        self.train_dataset: Any = None if is_open else self.train_dataset
         if self.is_sharded:
             raise ValueError(f"{self._name} runs in one process or under DDP, not under FSDP or DeepSpeed.")
         self.beta = args.beta
@@ -78,8 +108,9 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         add_fast_scoring(self.model, self.temperature, ("log_probs", "entropy"), args.cast_lm_head_to_fp32)
         self._set_up_reference(ref_model)
         self._set_up_rewards()
+        self._set_up_metrics(as_list(eval_metrics))
+        self._check_demonstrations()
 
-        self.eval_samples = []
         self.clock = PhaseClock()
         self.add_callback(self.clock)
         if self.pop_callback(ProgressCallback):
@@ -101,51 +132,16 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         if self.args.sync_ref_model:
             self.add_callback(SyncRefModelCallback(self.ref_model, self.accelerator))
 
-    def _set_up_rewards(self) -> None:
-        for function in self.reward_funcs:
-            if isinstance(function, ModelReward):
-                function.model.to(self.accelerator.device)
-                function.autocast = self.accelerator.autocast
-        self.reward_stats = RunningMeanStd()
-
-    def _calculate_rewards(
-        self, inputs: Any, prompts: Any, completions: Any, completion_ids: list[list[int]]
-    ) -> Tensor:
-        """TRL's rewards for all ranks' completions. Their scores are left in `self._scores`."""
-        functions = [checked(*pair) for pair in zip(self.reward_funcs, self.reward_func_names, strict=True)]
-        with self.clock.phase("rewards"), replaced(self, reward_funcs=functions):
-            rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids)
-        truncated = [not ids or ids[-1] not in self.eos_token_ids for ids in completion_ids]
-        self._truncated = torch.tensor(truncated, device=rewards.device)
-        all_truncated, weights = self.accelerator.gather(self._truncated), self.reward_weights.to(rewards.device)
-        self._scores = total_scores(rewards, weights, all_truncated, self.args.missing_eos_penalty)
-        if not self.model.training:
-            rows = zip(gather_object(prompts), gather_object(completions), self._scores.tolist(), strict=True)
-            self.eval_samples += [dict(zip(("prompt", "completion", "score"), row, strict=True)) for row in rows]
-        return rewards
-
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
-        """TRL's rollout, plus each row's normalised score (`scores`) and whether it was cut off (`truncated`)."""
         batch = super()._generate_and_score_completions(inputs)
-        self._record("objective/scores", self._scores.nanmean())
-        method, clip = self.args.reward_normalization, self.args.reward_clip
-        self._scores = normalize_scores(self._scores, method, self.reward_stats, self.model.training, clip)
-        scores = self._own_rows(self._scores)
-        batch["completion_mask"] = batch["completion_mask"] * ~scores.isnan()[:, None]
-        batch["num_items_in_batch"] = self._sum_over_ranks(policy_mask(batch).sum())
-        return batch | {"scores": scores.nan_to_num(), "truncated": self._truncated}
+        self.rollouts_made += self.model.training
+        return batch
 
-    def _own_rows(self, gathered: Tensor) -> Tensor:
-        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
-
-    def _sum_over_ranks(self, x: Tensor) -> Tensor:
-        return self.accelerator.reduce(x, "sum")
-
-    def _record(self, name: str, value: Tensor | float) -> None:
-        self._metrics[self._mode][name].append(float(value))
-
-    def _show_advantages(self, advantages: Tensor) -> None:
+    def _note_advantages(self, batch: Batch) -> None:
         """Put ours in the place of the advantages that TRL has just noted for `log_completions`."""
+        advantages = batch["advantages"]
+        if advantages.dim() > 1:
+            advantages = advantages.sum(dim=1) / policy_mask(batch).sum(dim=1).clamp(min=1)
         shown, ours = self._logs["advantages"], self.accelerator.gather(advantages).tolist()
         for _ in range(min(len(shown), len(ours))):
             shown.pop()
@@ -165,8 +161,13 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
 
     def _prepare_for_training(self, max_steps: int, *args: Any) -> Any:
         self._step, self._rollout = self.state.global_step * self.args.gradient_accumulation_steps, None
+        self._loop, self.rollouts_made = None, self._rollouts_begun
         self._start_timing()
         return super()._prepare_for_training(max_steps, *args)
+
+    @property
+    def _rollouts_begun(self) -> int:
+        return -(-self._step // (self.args.steps_per_generation * self.num_iterations))
 
     def _save_state(self, folder: Path) -> dict[str, Any]:
         if self.reference:
@@ -175,7 +176,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         if self._step_in_rollout and self._rollout and "images" not in self._rollout:
             save_file({name: x.contiguous() for name, x in self._rollout.items()}, self._rollout_file(folder))
         statistics = {name: x.item() for name, x in self.reward_stats.state_dict().items()}
-        return {"micro_batches": self._step, "reward_stats": statistics}
+        return {"micro_batches": self._step, "rollouts": self.rollouts_made, "reward_stats": statistics}
 
     def _load_state(self, folder: Path, state: dict[str, Any]) -> None:
         if self.reference:
@@ -183,6 +184,8 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         if self._rollout_file(folder).exists():
             self._rollout = send_to_device(load_file(self._rollout_file(folder)), self.accelerator.device)
         self._step = state["micro_batches"]
+        samples_again = self._step_in_rollout and self._rollout is None
+        self.rollouts_made = state.get("rollouts", self._rollouts_begun) - bool(samples_again)
         statistics = {name: torch.tensor(x, dtype=torch.float64) for name, x in state["reward_stats"].items()}
         self.reward_stats.load_state_dict(statistics)
 
@@ -190,14 +193,5 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, Minibatches, FastSampling, Bas
         return folder / f"rollout_{self.accelerator.process_index}_of_{self.accelerator.num_processes}.safetensors"
 
 
-def _as_functions(reward_funcs: Any, tokenizers: Any, args: OnlineConfig) -> list[Any]:
-    """The reward sources as a new list, in which each model or id has become a `ModelReward`."""
-    sources = [] if reward_funcs is None else reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]
-    tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] * len(sources)
-    if len(tokenizers) != len(sources):
-        raise ValueError(f"There are {len(tokenizers)} `reward_processing_classes` for {len(sources)} `reward_funcs`.")
-    options = {"chat_template_kwargs": args.chat_template_kwargs, **loading_options(args, other_model=True)}
-    return [
-        ModelReward(source, tokenizer=tokenizer, **options) if isinstance(source, str | nn.Module) else source
-        for source, tokenizer in zip(sources, tokenizers, strict=True)
-    ]
+def _no_reward(**kwargs: Any) -> None:
+    raise ValueError("This trainer has no `reward_funcs`, so only `step` can give it rewards.")

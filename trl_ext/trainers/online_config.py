@@ -26,6 +26,16 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         positive=True,
     )
 
+    # Demonstrations
+    demo_ratio: float = setting(
+        0.0, "The share of each rollout that takes its row's `completion` in the place of a sample.", bounds=(0, 1)
+    )
+    demo_ratio_decay: float = setting(1.0, "`demo_ratio` is multiplied by this after each rollout.", bounds=(0, 1))
+    demo_advantage: float | None = setting(
+        None, "Give demonstrations this advantage, and keep them out of every statistic, baseline and value target."
+    )
+    demo_loss_coef: float = setting(0.0, "Weight of the demonstrations' mean negative log-likelihood.", bounds=(0, inf))
+
     @property
     def trained_models(self) -> int:
         return 1
@@ -35,8 +45,14 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing: bool | None = False
         super().__post_init__()
+        need_demos = self.changed("demo_ratio_decay", "demo_advantage", "demo_loss_coef")
         self._refuse(
             {
+                f"{need_demos} have no effect without `demo_ratio`.": need_demos and not self.demo_ratio,
+                "With vLLM, `top_k`, `top_p` and `min_p` score only the tokens that it could have sampled, which "
+                "leaves out demonstrations.": (
+                    self.demo_ratio and self.use_vllm and self.changed("top_k", "top_p", "min_p")
+                ),
                 "`mask_truncated_completions` removes the rows that `missing_eos_penalty` acts on. Set only one.": (
                     self.mask_truncated_completions and self.missing_eos_penalty
                 ),

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from ..models.base import ModelWithValueHead
 from ..models.loading import find_file, hub_options, is_adapter, load_model
@@ -17,6 +17,7 @@ def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     model = str(model) if isinstance(model, Path) else model
     options = loading_options(args)
     if not isinstance(model, str) or not is_adapter(model, **options):
+        _check_causal(model, options)
         return model
     if trainer_kwargs.get("processing_class") is None and find_file(model, "tokenizer_config.json", **options):
         trainer_kwargs["processing_class"] = load_processor(model, args)
@@ -25,6 +26,14 @@ def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     if trainer_kwargs.pop("peft_config", None) is not None:
         raise ValueError(f"{model} is an adapter, and goes on training as it is. Leave out `peft_config`.")
     return load_model(model, **options)
+
+
+def _check_causal(model: Any, options: dict[str, Any]) -> None:
+    reading = {name: options[name] for name in ("trust_remote_code", "subfolder") if name in options}
+    reading |= hub_options(options)
+    config = AutoConfig.from_pretrained(model, **reading) if isinstance(model, str) else model.config
+    if config.is_encoder_decoder:
+        raise ValueError(f"{config.model_type} is an encoder-decoder. Only causal language models are supported.")
 
 
 def load_processor(model: Any, args: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Saving and resuming what PPO adds to a run."""
+"""Starting, saving and resuming what PPO adds to a run."""
 
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,22 @@ class PPOCheckpoints(OnlineTrainer):
     critic: Critic | None
     _stopped_early = False  # whether `max_approx_kl` has ended the current rollout
 
-    def _prepare_for_training(self, max_steps: int, *args: Any) -> Any:
+    @property
+    def _is_warming_up(self) -> bool:
+        """Whether only the critic learns from the current rollout."""
+        return self.rollouts_made <= self.args.critic_warmup_steps
+
+    def _prepare_for_training(self, max_steps: int, *rest: Any) -> Any:
+        """Stretch each schedule over the updates that its model makes."""
+        args = self.args
         if self.critic:
-            self.critic.start(max_steps)
-        return super()._prepare_for_training(max_steps, *args)
+            self.critic.start(-(-max_steps * (args.value_num_iterations or self.num_iterations) // self.num_iterations))
+        per_rollout = args.steps_per_generation // args.gradient_accumulation_steps * self.num_iterations
+        return super()._prepare_for_training(max(max_steps - args.critic_warmup_steps * per_rollout, 1), *rest)
+
+    def _hold_schedule(self) -> None:
+        """Make the policy's schedule pass over its next step."""
+        self.lr_scheduler.step = lambda: delattr(self.lr_scheduler, "step")
 
     def _identity(self) -> dict[str, Any]:
         return super()._identity() | {"critic": self.args.critic}

@@ -43,6 +43,9 @@ class PPOConfig(OnlineConfig):
     )
     gamma: float = setting(1.0, "Discount for each token.", bounds=(0, 1))
     lam: float = setting(0.95, "GAE's lambda.", bounds=(0, 1))
+    adaptive_lam_alpha: float | None = setting(
+        None, "In the place of `lam`, use 1 - 1 / (this x the completion's length), within [0, 1].", positive=True
+    )
     whiten_rewards: bool = setting(False, "Scale a rollout's per-token rewards to unit variance, keeping their mean.")
     whiten_advantages: bool | None = setting(None, "Standardise a rollout's advantages. On by default with a critic.")
     bootstrap_truncated: bool = setting(False, "Let a cut-off completion end on the value of its last state, not 0.")
@@ -60,6 +63,9 @@ class PPOConfig(OnlineConfig):
     ratio_threshold: float | None = setting(10.0, "Skip an update whose mean ratio passes this.", positive=True)
 
     # The critic's training. `None` takes the policy's setting.
+    critic_warmup_steps: int = setting(0, "Rollouts at the start from which only the critic learns.", bounds=(0, inf))
+    value_lam: float | None = setting(None, "The lambda of the critic's targets.", bounds=(0, 1))
+    value_num_iterations: int | None = setting(None, "A separate critic's epochs over each rollout.", positive=True)
     vf_coef: float = setting(0.1, "Weight of the value loss.", bounds=(0, inf))
     cliprange_value: float | None = setting(0.2, "Clip range of the value loss; None for no clipping.", positive=True)
     value_learning_rate: float | None = setting(None, "The critic's `learning_rate`.", bounds=(0, inf))
@@ -83,17 +89,21 @@ class PPOConfig(OnlineConfig):
             self.whiten_advantages = self.critic != "none"
         self._refuse(self._conflicts())
 
-    def _changed(self, *names: str) -> list[str]:
-        return [name for name in names if getattr(self, name) != getattr(PPOConfig, name)]
-
     def _conflicts(self) -> dict[str, Any]:
         value_settings = [name for name in vars(self) if name.startswith("value_")]
-        need_critic = self._changed("lam", "bootstrap_truncated", "vf_coef", "cliprange_value", *value_settings)
-        need_groups = self._changed("scale_rewards", "multi_objective_aggregation", "off_policy_mask_threshold")
+        need_critic = self.changed("lam", "bootstrap_truncated", "vf_coef", "cliprange_value", *value_settings)
+        need_critic += self.changed("adaptive_lam_alpha", "critic_warmup_steps")
+        need_groups = self.changed("scale_rewards", "multi_objective_aggregation", "off_policy_mask_threshold")
         need_groups += ["loss_type='vespo'"] * (self.loss_type == "vespo")
         return {
             f"{need_critic} have no effect with `critic='none'`.": self.critic == "none" and need_critic,
             f"{need_groups} assume one advantage for each completion, and PPO has one for each token.": need_groups,
+            "`adaptive_lam_alpha` takes the place of `lam`. Set only one.": (
+                self.adaptive_lam_alpha and self.changed("lam")
+            ),
+            "A shared head learns in the policy's passes, so `value_num_iterations` needs `critic='separate'`.": (
+                self.critic == "shared" and self.value_num_iterations
+            ),
             "`kl_target` scales `beta`, so `beta` must start above 0.": self.kl_target and not self.beta,
             "`mask_truncated_completions` removes the rows that `bootstrap_truncated` acts on. Set only one.": (
                 self.mask_truncated_completions and self.bootstrap_truncated

@@ -1,6 +1,6 @@
 """Checks on a dataset of prompts, so that a bad row stops a run before it starts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -26,15 +26,22 @@ def check_prompts(dataset: Prompts, name: str) -> None:
     if "prompt" not in first:
         remedy = "Decode `input_ids` to text" if "input_ids" in first else "Rename the column that holds the prompts"
         raise ValueError(f"The {name} dataset has no `prompt` column, only {list(first)}. {remedy}.")
-    kind = str if isinstance(first["prompt"], str) else list
-    for row, prompt in enumerate(_prompts(dataset)):
+    check_prompt_list(_prompts(dataset), f"the {name} dataset")
+
+
+def check_prompt_list(prompts: Iterable[Any], where: str) -> None:
+    kind = None
+    for row, prompt in enumerate(() if isinstance(prompts, str) else prompts):
+        kind = kind or (str if isinstance(prompt, str) else list)
         if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-            raise ValueError(f"Row {row} of the {name} dataset has an empty prompt. Fill it in or remove the row.")
+            raise ValueError(f"Row {row} of {where} has an empty prompt. Fill it in or remove the row.")
         if not isinstance(prompt, kind) or (kind is list and not all(map(_is_message, prompt))):
             raise ValueError(
-                f"Row {row} of the {name} dataset has the prompt {prompt!r:.200}. Prompts must all be text, or all "
+                f"Row {row} of {where} has the prompt {prompt!r:.200}. Prompts must all be text, or all "
                 "be lists of messages with a `role` and a `content`."
             )
+    if kind is None:
+        raise ValueError(f"{where} must be a list of at least one prompt.")
 
 
 def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[], Any]) -> None:
@@ -53,12 +60,18 @@ def check_lengths(dataset: Prompts, name: str, check: Callable[[list[Any], str, 
         first_row += len(batch)
 
 
-def _prompts(dataset: Prompts) -> Iterator[Any]:
+def rows_to_check(dataset: Prompts, *columns: str) -> Iterator[dict[str, Any]]:
+    """Every row, or the first ones of a stream, with at least those of `columns` that it has."""
     if isinstance(dataset, IterableDataset):
-        return (row.get("prompt") for row in dataset.take(_STREAMED_ROWS_CHECKED))
-    if "prompt" in dataset.column_names and dataset.format["type"] != "custom":
-        dataset = dataset.select_columns("prompt")
-    return (prompt for batch in dataset.iter(_ROWS_AT_ONCE) for prompt in batch["prompt"])
+        return iter(dataset.take(_STREAMED_ROWS_CHECKED))
+    if dataset.format["type"] != "custom":
+        dataset = dataset.select_columns([name for name in columns if name in dataset.column_names])
+    batches = dataset.iter(_ROWS_AT_ONCE)
+    return (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+
+
+def _prompts(dataset: Prompts) -> Iterator[Any]:
+    return (row.get("prompt") for row in rows_to_check(dataset, "prompt"))
 
 
 def _is_message(message: Any) -> bool:

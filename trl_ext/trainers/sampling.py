@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 
 from ..models.backbone import without_peft
 from ..overrides import replaced
+from ..rollout.batch import Batch, whole_rows
 from ..rollout.sampling import can_sample, sample
 from .clock import PhaseClock
 
@@ -35,6 +36,8 @@ class FastSampling(trl.GRPOTrainer):
 
     def get_train_dataloader(self) -> Any:
         dataset, needed = self.train_dataset, self.args.generation_batch_size // self.num_generations
+        if dataset is None:
+            raise ValueError("`train()` needs a `train_dataset`. Without one, use `generate` and `step`.")
         if not isinstance(dataset, IterableDataset):
             if len(dataset) < needed:
                 raise ValueError(
@@ -86,3 +89,9 @@ class FastSampling(trl.GRPOTrainer):
         kwargs["batch_size"] = rows // self.num_generations * self.num_generations or rows
         with self.clock.phase("scoring"):
             return super()._get_per_token_logps_and_entropies(model, ids, mask, width, **kwargs)
+
+    @torch.no_grad()
+    def _policy_logps(self, batch: Batch) -> Tensor:
+        extras = {name: batch.get(name) for name in ("images", "sampling_mask")}
+        width = batch["completion_ids"].size(1)
+        return self._get_per_token_logps_and_entropies(self.model, *whole_rows(batch), width, **extras)[0]

@@ -1,0 +1,157 @@
+"""`generate` and `step`, for driving training from a loop of one's own."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+
+from ..overrides import replaced
+from .given import Sample
+from .prompts import check_prompt_list
+from .scores import Scores
+
+# With no `max_steps`, schedules are stretched so far that they never decay.
+_ENDLESS = 10**12
+
+
+class Completion(str):
+    """A completion's text, which remembers the `token_ids` that were sampled. Encoding it again may give others."""
+
+    token_ids: list[int]
+
+
+class OpenLoop(Scores):
+    """Runs `Trainer`'s own set-up once, and then its own loop over one given rollout at a time."""
+
+    _loop: dict[str, Any] | None = None  # what `Trainer` passes to each of its epochs
+
+    def resume(self, checkpoint: str | bool | None = True) -> None:
+        """Go on from a `checkpoint` folder, or the last one, with `generate` and `step`."""
+
+        def hold(**loop: Any) -> None:
+            self._loop, self.control.should_training_stop = loop, True
+
+        if self.args.max_steps <= 0 and 0 < self.args.warmup_steps < 1:
+            raise ValueError("A fractional `warmup_steps` needs `max_steps`.")
+        with (
+            replaced(self, get_train_dataloader=lambda: iter(()), _run_epoch=hold, _finalize_training=lambda *_: None),
+            replaced(self.args, max_steps=self.args.max_steps if self.args.max_steps > 0 else _ENDLESS),
+        ):
+            self.train(checkpoint)
+        assert self._loop is not None
+        self._load_rng_state(self._loop["resume_from_checkpoint"])
+        self.control.should_training_stop = False
+
+    def _open_loop(self, prompts: Sequence[Any]) -> dict[str, Any]:
+        check_prompt_list(prompts, "`prompts`")
+        if self._loop is None:
+            self.resume(self.args.resume_from_checkpoint)
+        assert self._loop is not None
+        return self._loop
+
+    def generate(self, prompts: Sequence[Any]) -> list[Completion]:
+        """Sample one turn for each of `prompts` (text or chats), as training would."""
+        self._open_loop(prompts)
+        with self.clock.running("sampling"):
+            sampled, *_ = self._generate_single_turn(*self._tokenize_prompts(list(prompts)), 1)
+        completions = [Completion(text) for text in self._tokenizer.batch_decode(sampled, skip_special_tokens=True)]
+        for completion, ids in zip(completions, sampled, strict=True):
+            completion.token_ids = ids
+        return completions
+
+    def step(self, prompts: Sequence[Any], completions: Sequence[Any], rewards: Sequence[Any]) -> dict[str, float]:
+        """Learn from one rollout, with all its epochs and updates. Returns the means of its metrics.
+
+        Args:
+            prompts: Text or chats. For GRPO, each `num_generations` in a row are a group.
+            completions: From `generate`, or token ids, or text, which gets a stop token.
+            rewards: For each completion a number, `None` to leave it out, or for PPO a number for each token.
+        """
+        loop, args, rows = self._open_loop(prompts), self.args, len(prompts)
+        if self.state.global_step >= self.state.max_steps:
+            raise ValueError(f"The run has taken its {args.max_steps} steps. Raise `max_steps`, or leave it unset.")
+        self._check_row_counts(rows, len(completions), len(rewards))
+        samples = self._samples(list(prompts), completions, rewards)
+        accumulated = min(args.gradient_accumulation_steps, rows)
+        updates = -(-rows // (args.per_device_train_batch_size * accumulated))
+        updates = min(updates, rows // accumulated)
+        micro_batches = updates * accumulated * self.num_iterations
+        loop = loop | {
+            "train_dataloader": [[{"prompt": prompt} for prompt in prompts]] * micro_batches,
+            "steps_in_epoch": micro_batches,
+            "num_update_steps_per_epoch": updates * self.num_iterations,
+            "epoch": self.rollouts_made,
+            "resume_from_checkpoint": None,
+        }
+        with replaced(args, steps_per_generation=updates * accumulated, gradient_accumulation_steps=accumulated):
+            return self._learn(samples, loop)
+
+    def _check_row_counts(self, prompts: int, completions: int, rewards: int) -> None:
+        if not prompts == completions == rewards:
+            raise ValueError(f"There are {prompts} prompts, {completions} completions and {rewards} rewards.")
+        if len(set(counts := gather_object([prompts]))) > 1:
+            raise ValueError(f"Every process must pass as many rows, not {counts}.")
+        if sum(counts) % self.num_generations:
+            raise ValueError(f"{sum(counts)} rows are not whole groups of `num_generations={self.num_generations}`.")
+
+    def _samples(self, prompts: list[Any], completions: Sequence[Any], rewards: Sequence[Any]) -> list[Sample]:
+        with replaced(self, max_completion_length=1):
+            prompt_ids, images = self._tokenize_prompts(prompts)
+        vocabulary, samples = self.model.config.get_text_config().vocab_size, []
+        for row, (given, reward) in enumerate(zip(completions, rewards, strict=True)):
+            ids = given.token_ids if isinstance(given, Completion) else given
+            ids = ids.tolist() if isinstance(ids, torch.Tensor | np.ndarray) else ids
+            if not (isinstance(ids, list | tuple) and all(isinstance(token, Integral) for token in ids)):
+                ids = self._finished_ids(prompts[row], ids, f"Row {row}")
+            if not 0 < len(ids) <= self.positions - len(prompt_ids[row]):
+                raise ValueError(
+                    f"Row {row} has a completion of {len(ids)} tokens. It needs at least one, and must fit the "
+                    f"model's {self.positions} positions with its prompt."
+                )
+            if not all(0 <= token < vocabulary for token in ids):
+                raise ValueError(f"Row {row} has a token id outside the vocabulary of {vocabulary}.")
+            is_dense = self.takes_token_rewards and (isinstance(reward, list | tuple) or getattr(reward, "ndim", 0))
+            by_kind = [None, reward] if is_dense else [reward, None]
+            samples.append(Sample(prompt_ids[row], list(map(int, ids)), by_kind, images=images and images[row]))
+        return samples
+
+    def _learn(self, samples: list[Sample], loop: dict[str, Any]) -> dict[str, float]:
+        """Logs, evaluations and saves that fall due are made at the end, so that a checkpoint holds whole steps."""
+        due: dict[str, bool] = defaultdict(bool)
+        last_call: list[Any] = []
+
+        def put_off(*args: Any, **kwargs: Any) -> None:
+            for name in ("should_log", "should_evaluate", "should_save"):
+                due[name] |= getattr(self.control, name)
+            last_call[:] = args, kwargs
+
+        self._step, self._rollout = 0, None
+        self.model.train()
+        with ExitStack() as stack:
+            noted: dict[str, list[float]] = defaultdict(list)
+            stack.enter_context(replaced(self, _metrics={"train": noted}, _maybe_log_save_evaluate=put_off))
+            stack.enter_context(replaced(self, **_REWARD_SOURCES))
+            stack.enter_context(self._giving(samples))
+            self._run_epoch(**loop)
+        self._step, self._rollout = 0, None
+        noted.pop("rewards/tokens/mean", None), noted.pop("rewards/tokens/std", None)
+        for name, values in noted.items():
+            self._metrics["train"][name] = values if name == "num_tokens" else self._metrics["train"][name] + values
+        vars(self.control).update(due)
+        self._maybe_log_save_evaluate(*last_call[0], **last_call[1])
+        return {name: float(torch.tensor(values).double().nanmean()) for name, values in noted.items()}
+
+
+# In the place of the trainer's reward functions: a sample holds its score, or else its rewards for each token.
+_REWARD_SOURCES: dict[str, Any] = {
+    "reward_funcs": ["given", "tokens"],
+    "reward_func_names": ["given", "tokens"],
+    "token_reward_funcs": ["tokens"],
+    "reward_weights": torch.ones(2),
+    "reward_processing_classes": [None, None],
+}

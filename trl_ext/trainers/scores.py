@@ -1,0 +1,96 @@
+"""From reward functions to each completion's normalised score."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..overrides import replaced
+from ..rewards import ModelReward, RunningMeanStd
+from ..rewards.checks import checked
+from ..rewards.shaping import normalize_scores, total_scores
+from ..rollout.batch import Batch, policy_mask
+from .demonstrations import Demonstrations
+from .opening import loading_options
+
+
+class Scores(Demonstrations):
+    """Checks every reward, takes off the missing-EOS penalty, and normalises.
+
+    Attributes:
+        reward_stats: The running statistics of the scores.
+    """
+
+    def _set_up_rewards(self) -> None:
+        for function in self.reward_funcs:
+            if isinstance(function, ModelReward):
+                function.model.to(self.accelerator.device)
+                function.autocast = self.accelerator.autocast
+        self.reward_stats = RunningMeanStd()
+
+    def _calculate_rewards(
+        self, inputs: Any, prompts: Any, completions: Any, completion_ids: list[list[int]]
+    ) -> Tensor:
+        """TRL's rewards for all ranks' completions. Their scores are left in `self._scores`."""
+        self._per_token = [function in self.token_reward_funcs for function in self.reward_funcs]
+        self._returned: list[list[Any]] = [[] for _ in self.reward_funcs]
+        functions = [
+            checked(partial(function, tokenizer=self._tokenizer) if per_token else function, name, per_token, kept)
+            for function, name, per_token, kept in zip(
+                self.reward_funcs, self.reward_func_names, self._per_token, self._returned, strict=True
+            )
+        ]
+        with self.clock.phase("rewards"), replaced(self, reward_funcs=functions):
+            rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids)
+        truncated = [not ids or ids[-1] not in self.eos_token_ids for ids in completion_ids]
+        self._truncated = torch.tensor(truncated, device=rewards.device)
+        weights = (self.reward_weights * ~torch.tensor(self._per_token)).to(rewards.device)
+        all_truncated = self.accelerator.gather(self._truncated)
+        self._scores = total_scores(rewards, weights, all_truncated, self.args.missing_eos_penalty)
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        """TRL's rollout, plus each row's normalised score (`scores`) and whether it was cut off (`truncated`)."""
+        batch = super()._generate_and_score_completions(inputs)
+        self._record("objective/scores", self._scores.nanmean())
+        if "is_demo" in batch:
+            is_demo = self.accelerator.gather(batch["is_demo"])
+            self._record("demo/ratio", is_demo.float().mean())
+            self._record("demo/sampled_scores", self._scores[~is_demo].nanmean())
+        apart = self._set_apart(batch)
+        judged = self._scores.masked_fill(self.accelerator.gather(apart), torch.nan)
+        method, clip = self.args.reward_normalization, self.args.reward_clip
+        self._scores = normalize_scores(judged, method, self.reward_stats, self.model.training, clip)
+        scores = self._own_rows(self._scores)
+        batch["completion_mask"] = batch["completion_mask"] * (apart | ~scores.isnan())[:, None]
+        batch["num_items_in_batch"] = self._sum_over_ranks(policy_mask(batch).sum())
+        if "is_demo" in batch:
+            batch["demo_tokens"] = self._sum_over_ranks(policy_mask(batch)[batch["is_demo"]].sum())
+        return batch | {"scores": scores.nan_to_num(), "truncated": self._truncated}
+
+    def _dense_rewards(self, batch: Batch) -> Tensor:
+        """(B, T), the sum of what the `token_reward_funcs` returned for the last rollout."""
+        dense = torch.zeros(batch["completion_ids"].shape)
+        for returned, per_token in zip(self._returned, self._per_token, strict=True):
+            for row, rewards in enumerate(returned if per_token else []):
+                if rewards is not None:
+                    dense[row, : len(rewards)] += torch.tensor(rewards)
+        return dense.to(self.accelerator.device)
+
+
+def as_list(sources: Any) -> list[Any]:
+    return [] if sources is None else list(sources) if isinstance(sources, list | tuple) else [sources]
+
+
+def as_functions(reward_funcs: Any, tokenizers: Any, args: Any) -> list[Any]:
+    """The reward sources as a new list, in which each model or id has become a `ModelReward`."""
+    sources = as_list(reward_funcs)
+    tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] * len(sources)
+    if len(tokenizers) != len(sources):
+        raise ValueError(f"There are {len(tokenizers)} `reward_processing_classes` for {len(sources)} `reward_funcs`.")
+    options = {"chat_template_kwargs": args.chat_template_kwargs, **loading_options(args, other_model=True)}
+    return [
+        ModelReward(source, tokenizer=tokenizer, **options) if isinstance(source, str | nn.Module) else source
+        for source, tokenizer in zip(sources, tokenizers, strict=True)
+    ]
