@@ -5,6 +5,7 @@ import tempfile
 os.environ.update(
     HF_DATASETS_CACHE=os.path.join(tempfile.gettempdir(), "trl-ext-test-datasets"),
     HF_HUB_OFFLINE="1",
+    HF_MODULES_CACHE=os.path.join(tempfile.gettempdir(), "trl-ext-test-modules"),
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     HF_HUB_DISABLE_PROGRESS_BARS="1",

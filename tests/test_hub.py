@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 import tiny
 import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig
 from test_value_models import IDS, with_head
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
@@ -68,3 +69,29 @@ def test_a_trainer_pushes_the_policy_the_critic_and_a_card_but_no_checkpoint():
         assert_close(ValueModel.from_pretrained("arrived")(IDS), trainer.critic.model(IDS))
     assert "trained with PPO" in Path("arrived/README.md").read_text()
     assert Path("arrived/tokenizer.json").exists() and not list(Path("arrived").glob("checkpoint*"))
+
+
+def test_an_adapter_arrives_with_its_settings_and_without_prompts_or_the_token(model_path):
+    settings = {"hub_model_id": "me/model", "hub_token": "hf_secret", "missing_eos_penalty": 0.25}
+    trainer = tiny.trained(tiny.ppo(model_path, trainer={"peft_config": LoraConfig(task_type="CAUSAL_LM")}, **settings))
+    trainer.push_to_hub()
+    assert_close(AutoPeftModelForCausalLM.from_pretrained("arrived")(IDS).logits, trainer.model(IDS).logits)
+    assert_close(ValueModel.from_pretrained("arrived")(IDS), trainer.critic.model(IDS))
+    card = Path("arrived/README.md").read_text()
+    assert '"missing_eos_penalty": 0.25' in card and '"critic": "separate"' in card
+    assert Path("out/_report/samples.json").exists() and not Path("arrived/_report").exists()
+    assert not any(b"hf_secret" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
+
+
+def test_a_push_during_training_brings_the_checkpoints_critic():
+    trainer = tiny.trained(tiny.ppo(hub_model_id="me/model", push_to_hub=True, save_strategy="steps", save_steps=4))
+    assert_close(ValueModel.from_pretrained("arrived")(IDS), trainer.critic.model(IDS))
+
+
+def test_a_failed_push_loses_nothing(monkeypatch):
+    trainer = tiny.trained(tiny.ppo(hub_model_id="me/model"))
+    monkeypatch.setattr(Hub, "do_POST", lambda self: self.send_error(403))
+    with pytest.raises(huggingface_hub.errors.HfHubHTTPError):
+        trainer.push_to_hub()
+    assert_close(AutoModelForCausalLM.from_pretrained("out")(IDS).logits, trainer.model(IDS).logits)
+    assert_close(ValueModel.from_pretrained("out")(IDS), trainer.critic.model(IDS))

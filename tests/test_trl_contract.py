@@ -15,6 +15,9 @@ EXTENDED = {
     "_generate_and_score_completions": "inputs",
     "_generate_single_turn": "prompt_ids images num_generations",
     "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size",
+    "_generate": "prompts",
+    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
+    "_push_from_checkpoint": "checkpoint_folder",
     "_prepare_inputs": "generation_batch",
     "_tokenize_prompts": "prompts",
     "_precompute_ref_logps": "dataset",
@@ -26,7 +29,7 @@ EXTENDED = {
     "_save_checkpoint": "model trial",
 }
 READ = "_get_image_inputs _get_output_dir _is_vlm _logs _metrics _name _paper"
-READ += " _push_from_checkpoint _step _tag_names _tokenizer"
+READ += " _finalize_training _finish_current_push _load_rng_state _run_epoch _step _tag_names _tokenizer"
 
 
 def test_we_extend_exactly_these_private_methods_with_these_arguments():

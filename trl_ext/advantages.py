@@ -75,7 +75,10 @@ def gae(
 
 
 def adaptive_lam(mask: Tensor, alpha: float) -> Tensor:
-    """(B,) lambdas of 1 - 1 / (alpha * length), so that a score reaches as far into any completion (arXiv 2504.05118)."""
+    """(B,) lambdas of 1 - 1 / (alpha * length), so that a score reaches back into long completions.
+
+    From VAPO (arXiv 2504.05118).
+    """
     return (1 - 1 / (alpha * mask.sum(dim=1))).clamp(0, 1)
 
 

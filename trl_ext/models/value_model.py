@@ -41,10 +41,10 @@ class ValueModel(ModelWithValueHead):
             report_new_head(source)
         return cls(model, head)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """The value (B, T) of the state after each token."""
-        positions = position_inputs(self.backbone, attention_mask)
-        output = self.backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **positions)
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **images: Any) -> Tensor:
+        """The value (B, T) of the state after each token. A vision model also takes its processor's `images`."""
+        inputs = position_inputs(self.backbone, attention_mask) | images
+        output = self.backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **inputs)
         return self.v_head(output.last_hidden_state).squeeze(-1)
 
     def save_pretrained(self, folder: str | Path) -> None:

@@ -9,11 +9,12 @@ from .text import column, text_of
 
 _NO_TAG = r"(?:(?!</?think>|</?answer>).)*"
 _FORMAT = re.compile(rf"\s*<think>({_NO_TAG})</think>\s*<answer>({_NO_TAG})</answer>\s*", re.DOTALL)
+_NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
 _SECONDS_TO_CHECK = 5
 
 
 def tagged_answer(completion: Any) -> str | None:
-    """The answer, if the completion is one `<think>` block and one `<answer>` block, neither empty, and nothing else."""
+    """The answer, if the completion is just one `<think>` and one `<answer>` block, neither of them empty."""
     # A tokenizer that parses responses has moved the thinking into a field of its own.
     thinking = None if isinstance(completion, str) else completion[-1].get("reasoning_content")
     match = _FORMAT.fullmatch((f"<think>{thinking}</think>" if thinking else "") + text_of(completion))
@@ -33,6 +34,9 @@ def same_answer(answer: str, reference: str) -> bool:
         return True
     # As LaTeX, a run of letters is a product, in which "dog" equals "god".
     if answer.isalpha() and reference.isalpha():
+        return False
+    # A number is answered by a number, or a fraction if it is not whole: repeating "3 + 4" does not answer it.
+    if _NUMBER.fullmatch(reference) and len(_NUMBER.findall(answer)) > (2 if "." in reference else 1):
         return False
     # Its time limit is a signal, which only the main thread can receive.
     limit = _SECONDS_TO_CHECK if threading.current_thread() is threading.main_thread() else None

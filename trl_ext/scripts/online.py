@@ -1,5 +1,6 @@
 """Train with PPO or GRPO, and show the model before and after."""
 
+import shlex
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..rewards.text import text_of
 from ..trainers.config import setting
 from ..trainers.grpo import GRPOTrainer
 from ..trainers.grpo_config import GRPOConfig
@@ -14,7 +16,7 @@ from ..trainers.ppo import PPOTrainer
 from ..trainers.ppo_config import PPOConfig
 from .common import Run, ScriptArguments, train_and_save
 from .embedded import review_openings
-from .rewards import load_rewards
+from .rewards import load_function, load_metric, load_rewards
 
 _SENTIMENT = {
     "max_completion_length": 24,
@@ -35,36 +37,47 @@ _SAMPLES_SHOWN = 5
 
 @dataclass
 class OnlineArguments(ScriptArguments):
-    reward_funcs: list[str] | None = setting(None, "Reward functions, each `module.function` or `file.py:function`.")
+    reward_funcs: list[str] | None = setting(
+        None, "Each `file.py:function`, `module.function`, `metric:NAME[:KEY]` or a built-in name."
+    )
     reward_model_name_or_path: str | None = setting(None, "A reward model or classifier. By default, SST-2 sentiment.")
     reward_label: str | None = setting(None, "The classifier's label whose probability is the reward.")
     ref_model_name_or_path: str | None = setting(None, "The reference for the KL. By default, the starting policy.")
+    eval_metrics: list[str] | None = setting(None, "Names or paths of `evaluate` metrics to report in evaluation.")
+    reference_column: str | None = setting(
+        None, "What metrics (`reference`) and `think_answer` (`answer`) compare with."
+    )
 
 
 @dataclass
 class PPOArguments(OnlineArguments):
     value_model_name_or_path: str | None = setting(None, "The start of a separate critic. By default, the policy.")
+    token_reward_funcs: list[str] | None = setting(None, "Functions that reward each token, named like `reward_funcs`.")
 
 
 def ppo(argv: list[str] | None = None) -> None:
-    run = Run.parse(PPOArguments, PPOConfig, argv, "outputs/ppo", SENTIMENT_PPO)
-    trainer = PPOTrainer(
-        **run.trainer_arguments(review_openings),
-        reward_funcs=load_rewards(run.script, run.args),
-        ref_model=run.script.ref_model_name_or_path,
-        value_model=run.script.value_model_name_or_path,
-    )
-    train_and_compare(trainer)
+    train_and_compare(build_ppo(Run.parse(PPOArguments, PPOConfig, argv, "outputs/ppo", SENTIMENT_PPO)))
 
 
 def grpo(argv: list[str] | None = None) -> None:
     run = Run.parse(OnlineArguments, GRPOConfig, argv, "outputs/grpo", SENTIMENT_GRPO)
-    trainer = GRPOTrainer(
-        **run.trainer_arguments(review_openings),
-        reward_funcs=load_rewards(run.script, run.args),
-        ref_model=run.script.ref_model_name_or_path,
+    train_and_compare(GRPOTrainer(**_online_arguments(run, review_openings)))
+
+
+def build_ppo(run: Run, embedded: Any = review_openings) -> PPOTrainer:
+    return PPOTrainer(
+        **_online_arguments(run, embedded),
+        value_model=run.script.value_model_name_or_path,
+        token_reward_funcs=[load_function(name, run.script) for name in run.script.token_reward_funcs or []],
     )
-    train_and_compare(trainer)
+
+
+def _online_arguments(run: Run, embedded: Any) -> dict[str, Any]:
+    return run.trainer_arguments(embedded) | {
+        "reward_funcs": load_rewards(run.script, run.args),
+        "ref_model": run.script.ref_model_name_or_path,
+        "eval_metrics": [load_metric(name, run.script) for name in run.script.eval_metrics or []],
+    }
 
 
 def train_and_compare(trainer: Any) -> None:
@@ -73,17 +86,19 @@ def train_and_compare(trainer: Any) -> None:
     after = trainer.evaluate(), trainer.eval_samples
     trainer.save_metrics("eval", after[0])
     if trainer.accelerator.is_main_process:
-        _show(before, after, trainer.num_generations_eval)
-        print(f"The model is saved in {trainer.args.output_dir}")
+        _show(before, after, trainer.num_generations_eval, list(trainer.eval_results))
+        folder = trainer.args.output_dir
+        print(f"The model is saved in {folder}. To see how it went: trl-ext report {shlex.quote(folder)}")
 
 
-def _show(before: tuple[dict, list], after: tuple[dict, list], samples_per_prompt: int) -> None:
+def _show(before: tuple[dict, list], after: tuple[dict, list], samples_per_prompt: int, metrics: list[str]) -> None:
     table = Table(
         "prompt", "before", "after", title=f"{len(after[1])} completions of held-out prompts", show_lines=True
     )
     for old, new in list(zip(before[1], after[1], strict=True))[::samples_per_prompt][:_SAMPLES_SHOWN]:
         table.add_row(_text(old["prompt"]), _text(old["completion"]), _text(new["completion"]))
-    for name, key in (("mean reward", "eval_reward"), ("KL", "eval_objective/kl"), ("KL per token", "eval_kl")):
+    shown = {"mean reward": "eval_reward", "KL": "eval_objective/kl", "KL per token": "eval_kl"}
+    for name, key in (shown | {name: f"eval_{name}" for name in metrics}).items():
         if key in after[0]:
             table.add_row(name, f"{before[0][key]:.3f}", f"{after[0][key]:.3f}", style="bold")
     Console().print(table)
@@ -91,5 +106,4 @@ def _show(before: tuple[dict, list], after: tuple[dict, list], samples_per_promp
 
 def _text(sample: Any) -> Text:
     """Text, or a chat's last message, shown as it is: never as markup or terminal codes."""
-    text = sample if isinstance(sample, str) else str(sample[-1].get("content"))
-    return Text("".join(character if character.isprintable() else " " for character in text).strip())
+    return Text("".join(character if character.isprintable() else " " for character in text_of(sample)).strip())

@@ -15,6 +15,7 @@ from .common import Run, ScriptArguments, train_and_save
 from .embedded import review_preferences, reviews
 
 _REVIEWS = {"max_steps": 20, "per_device_train_batch_size": 8, "learning_rate": 5e-5, "save_strategy": "no"}
+_DPO_LAYOUTS: list[tuple[str, ...]] = [("prompt", "chosen", "rejected"), ("chosen", "rejected")]
 _SHOWN = ("loss", "loss/lm", "loss/kd", "mean_token_accuracy", "rewards/accuracies", "rewards/margins")
 
 
@@ -44,13 +45,22 @@ def distill(argv: list[str] | None = None) -> None:
 def dpo(argv: list[str] | None = None) -> None:
     run = Run.parse(DPOArguments, DPOConfig, argv, "outputs/dpo", _REVIEWS | {"learning_rate": 1e-5})
     _train_and_compare(
-        DPOTrainer(**run.trainer_arguments(review_preferences), ref_model=run.script.ref_model_name_or_path)
+        DPOTrainer(
+            **run.trainer_arguments(review_preferences, _DPO_LAYOUTS), ref_model=run.script.ref_model_name_or_path
+        )
     )
 
 
 def _fine_tune(run: Run) -> None:
+    layouts = [
+        ("input_ids",),
+        ("prompt", "completion"),
+        ("messages",),
+        ("conversations",),
+        (run.args.dataset_text_field,),
+    ]
     _train_and_compare(
-        SFTTrainer(**run.trainer_arguments(reviews), teacher_model=run.script.teacher_model_name_or_path)
+        SFTTrainer(**run.trainer_arguments(reviews, layouts), teacher_model=run.script.teacher_model_name_or_path)
     )
 
 

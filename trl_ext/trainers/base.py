@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from torch import Tensor
 from transformers import Trainer
 
 from ..models.cpu_layers import adding_gradients_in_place
 from ..models.preparation import keep_updates_exact, speed_up
 from ..rollout.scoring import is_fast
+from .recorder import Recorder
 
 
 class BaseTrainer(Trainer):
@@ -17,9 +19,12 @@ class BaseTrainer(Trainer):
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs["args"].deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
             keep_updates_exact(model)
+        self.base_fingerprint = _fingerprint(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model, *args, **kwargs)
         prepare_layers(model, self)
+        self.recorder = Recorder(getattr(self.processing_class, "tokenizer", self.processing_class))
+        self.add_callback(self.recorder)
         # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
         if use_cache is not None:
             model.config.use_cache = use_cache
@@ -45,6 +50,17 @@ class BaseTrainer(Trainer):
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with adding_gradients_in_place():
             return super().training_step(*args, **kwargs)
+
+
+def _fingerprint(model: Any) -> str | None:
+    """Tells apart frozen bases, which a checkpoint does not hold, by the signs of some of their embeddings.
+
+    Signs survive the rounding of a base that is loaded in another precision.
+    """
+    table = model.get_input_embeddings().weight
+    if table.requires_grad or table.is_meta or table.dim() < 2:
+        return None
+    return xxhash.xxh3_64(table[:64].signbit().cpu().numpy().tobytes()).hexdigest()
 
 
 def prepare_layers(model: Any, trainer: Any) -> None:

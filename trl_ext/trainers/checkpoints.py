@@ -1,24 +1,28 @@
 """Checkpoints that are either whole or absent."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
+import xxhash
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, rotate_checkpoints
 
 from ..models.loading import restore_weights
 from ..overrides import replaced
+from .interrupts import Interruptible
+from .model_card import SettingsInCard
 
 FORMAT_VERSION = 1
 MANIFEST = "trl_ext_checkpoint.json"
 # Hub pushes leave out names that begin with an underscore.
 _STAGING = "_saving"
+_EDITABLE = (".json", ".md", ".jinja", ".txt")
 
 
-class WholeCheckpoints(Trainer):
+class WholeCheckpoints(Interruptible, SettingsInCard):
     """Writes a checkpoint aside and renames it into place, with a manifest by which a resume checks it.
 
     Subclasses add to a checkpoint through `_identity`, `_save_state` and `_load_state`.
@@ -31,6 +35,7 @@ class WholeCheckpoints(Trainer):
             "trainer": self._name,
             "architecture": self.model.config.model_type,
             "trained parameters": sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in trained),
+            "base model": self.base_fingerprint,
         }
 
     def _save_state(self, folder: Path) -> dict[str, Any]:
@@ -47,9 +52,13 @@ class WholeCheckpoints(Trainer):
             shutil.rmtree(staging, ignore_errors=True)
         self.accelerator.wait_for_everyone()
         (staging / name).mkdir(parents=True, exist_ok=True)
-        with replaced(self, _get_output_dir=lambda trial: str(staging)), replaced(self.args, push_to_hub=False):
-            super()._save_checkpoint(model, trial)
-        state = {} if self.args.save_only_model else self._save_state(staging / name)
+        try:
+            with replaced(self, _get_output_dir=lambda trial: str(staging)), replaced(self.args, push_to_hub=False):
+                super()._save_checkpoint(model, trial)
+            state = {} if self.args.save_only_model else self._save_state(staging / name)
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)  # or it would keep a full disk full
+            raise
         if self.state.best_model_checkpoint == str(staging / name):
             self.state.best_model_checkpoint = str(run / name)
         self.accelerator.wait_for_everyone()
@@ -63,17 +72,25 @@ class WholeCheckpoints(Trainer):
             shutil.rmtree(staging)
             rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True)
         self.accelerator.wait_for_everyone()
+        self._last_saved_step = self.state.global_step
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run / name))
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        # transformers creates the repository before it saves, and that may fail.
+        self.save_model(_internal_call=True)
+        with replaced(self, save_model=lambda **_: None):
+            return super().push_to_hub(*args, **kwargs)
 
     def _write_manifest(self, folder: Path, state: dict[str, Any]) -> None:
         sizes = {
             path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()
         }
         manifest = {"format_version": FORMAT_VERSION, "identity": self._identity(), "state": state, "files": sizes}
+        manifest["checksums"] = {name: _checksum(folder / name) for name in sizes if not name.endswith(_EDITABLE)}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
-    def _read_manifest(self, checkpoint: str) -> dict[str, Any]:
+    def _check_manifest(self, checkpoint: str) -> None:
         try:
             manifest = json.loads(Path(checkpoint, MANIFEST).read_bytes())
         except (OSError, ValueError) as error:
@@ -83,7 +100,7 @@ class WholeCheckpoints(Trainer):
                 f"{checkpoint} has format version {manifest['format_version']}. Upgrade trl-ext to read it."
             )
         for name, ours in self._identity().items():
-            if (theirs := manifest["identity"].get(name)) != ours:
+            if (theirs := manifest["identity"].get(name, ours)) != ours:
                 raise ValueError(f"{checkpoint} is from another run: its {name} is {theirs!r}, and ours is {ours!r}.")
         for name, size in manifest["files"].items():
             path = Path(checkpoint, name)
@@ -91,17 +108,28 @@ class WholeCheckpoints(Trainer):
                 raise ValueError(
                     f"{checkpoint} is damaged: {name} is missing or cut short. Resume from an earlier one."
                 )
-        return manifest
+        for name, checksum in manifest.get("checksums", {}).items():
+            if _checksum(Path(checkpoint, name)) != checksum:
+                raise ValueError(f"{checkpoint} is damaged: {name} has changed. Resume from an earlier one.")
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = Path(self.args.output_dir).is_dir() and get_last_checkpoint(self.args.output_dir)
+            if not checkpoint:
+                raise ValueError(f"{self.args.output_dir} has no checkpoint to resume from.")
+        if checkpoint:
+            self._check_manifest(checkpoint)
+        return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._read_manifest(resume_from_checkpoint)
         if self.is_fsdp_enabled:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
             restore_weights(self.model, resume_from_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        state = self._read_manifest(checkpoint)["state"]
+        state = json.loads(Path(checkpoint, MANIFEST).read_bytes())["state"]
         super()._load_optimizer_and_scheduler(checkpoint)
         if state:
             self._load_state(Path(checkpoint), state)
@@ -111,3 +139,8 @@ class WholeCheckpoints(Trainer):
             super()._load_best_model()
         else:
             restore_weights(self.model, self.state.best_model_checkpoint)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """What all our configs share."""
 
-from dataclasses import field, fields
+from dataclasses import Field, field, fields
 from typing import Any, Self
 
 from ..hardware import bound_kernel_caches, has_accelerator, has_fast_bf16, use_all_cores
@@ -27,6 +27,10 @@ def setting(default: Any, help: str, **limits: Any) -> Any:
     text = _Help(help)
     text.limits = limits
     return field(default=default, metadata={"help": text})
+
+
+def is_ours(entry: Field[Any]) -> bool:
+    return isinstance(entry.metadata.get("help"), _Help)
 
 
 class BaseConfig:

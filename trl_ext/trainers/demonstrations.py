@@ -9,7 +9,7 @@ from datasets import IterableDataset
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.demonstrations import choose_demonstrations
 from .given import GivenRollouts
-from .prompts import rows_to_check
+from .prompts import place_of, rows_to_check
 
 _COLUMN = "completion"
 
@@ -29,7 +29,7 @@ class Demonstrations(GivenRollouts):
         found = False
         for row, cells in enumerate(rows_to_check(self.train_dataset, "prompt", _COLUMN)):
             if has_demonstration(cells):
-                found = bool(self._demonstration_ids(cells, f"Row {row} of the training dataset"))
+                found = bool(self._demonstration_ids(cells, place_of(cells, row, "training")))
         if not found and not isinstance(self.train_dataset, IterableDataset):
             raise ValueError(f"`demo_ratio` is set, and no row of the training dataset has a `{_COLUMN}`.")
 
@@ -52,8 +52,10 @@ class Demonstrations(GivenRollouts):
         return chosen[self.accelerator.process_index * len(inputs) :][: len(inputs)]
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        # With images, TRL tells chats from text by any one column, and a chat's demonstration may be text.
+        rows = [{name: x for name, x in row.items() if name != _COLUMN} for row in inputs] if self._is_vlm else inputs
         if not (self.args.demo_ratio and self.model.training):
-            return super()._generate_and_score_completions(inputs)
+            return super()._generate_and_score_completions(rows)
         if self._given:
             is_demo = [sample.is_demo for sample in self._given]
         else:
@@ -63,7 +65,7 @@ class Demonstrations(GivenRollouts):
                 for row, cells in enumerate(inputs)
                 if is_demo[row]
             }
-        batch = super()._generate_and_score_completions(inputs)
+        batch = super()._generate_and_score_completions(rows)
         return batch | {"is_demo": torch.tensor(is_demo, device=self.accelerator.device)}
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:

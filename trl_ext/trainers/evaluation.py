@@ -19,6 +19,7 @@ class Evaluation(trl.GRPOTrainer):
 
     Attributes:
         eval_samples: The `prompt`, `completion` and `score` of each completion of the last evaluation.
+        eval_results: What the `eval_metrics` made of them.
     """
 
     eval_samples: list[dict[str, Any]]
@@ -51,8 +52,8 @@ class Evaluation(trl.GRPOTrainer):
             output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
         if has_length(dataloader.dataset):  # the last batch was filled up for several processes
             del self.eval_samples[len(dataloader.dataset) * self.num_generations_eval :]
-        for metric in self.eval_metrics:
-            output.metrics.update({f"{metric_key_prefix}_{name}": x for name, x in self._results(metric).items()})
+        self.eval_results = {name: x for metric in self.eval_metrics for name, x in self._results(metric).items()}
+        output.metrics.update({f"{metric_key_prefix}_{name}": x for name, x in self.eval_results.items()})
         return output
 
     def _results(self, metric: MetricReward) -> dict[str, float]:

@@ -88,7 +88,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTra
         # TRL insists on prompts and rewards, which an open loop brings itself.
         is_open = train_dataset is None and not kwargs.get("environment_factory")
         if is_open:
-            functions, train_dataset = functions or [_no_reward], Dataset.from_dict({"prompt": []})
+            functions, train_dataset = functions or [_no_reward], Dataset.from_dict({"prompt": [""]})
         # TRL would reload the reference from the policy's path, and so miss any change made in memory.
         with replaced(args, beta=0.0, sync_ref_model=False, reward_weights=weights):
             super().__init__(model, functions, args, train_dataset, eval_dataset, **kwargs)
@@ -138,7 +138,9 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTra
         return batch
 
     def _note_advantages(self, batch: Batch) -> None:
-        """Put ours in the place of the advantages that TRL has just noted for `log_completions`."""
+        """Keep some for the report, and put them in the place of those that TRL noted for `log_completions`."""
+        if self.model.training:
+            self.recorder.note(self.state.global_step, batch)
         advantages = batch["advantages"]
         if advantages.dim() > 1:
             advantages = advantages.sum(dim=1) / policy_mask(batch).sum(dim=1).clamp(min=1)

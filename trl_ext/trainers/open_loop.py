@@ -12,11 +12,9 @@ from accelerate.utils import gather_object
 
 from ..overrides import replaced
 from .given import Sample
-from .prompts import check_prompt_list
+from .progress import ENDLESS
+from .prompts import check_prompt_list, numbered
 from .scores import Scores
-
-# With no `max_steps`, schedules are stretched so far that they never decay.
-_ENDLESS = 10**12
 
 
 class Completion(str):
@@ -40,23 +38,30 @@ class OpenLoop(Scores):
             raise ValueError("A fractional `warmup_steps` needs `max_steps`.")
         with (
             replaced(self, get_train_dataloader=lambda: iter(()), _run_epoch=hold, _finalize_training=lambda *_: None),
-            replaced(self.args, max_steps=self.args.max_steps if self.args.max_steps > 0 else _ENDLESS),
+            replaced(self.args, max_steps=self.args.max_steps if self.args.max_steps > 0 else ENDLESS),
         ):
             self.train(checkpoint)
         assert self._loop is not None
         self._load_rng_state(self._loop["resume_from_checkpoint"])
         self.control.should_training_stop = False
 
-    def _open_loop(self, prompts: Sequence[Any]) -> dict[str, Any]:
-        check_prompt_list(prompts, "`prompts`")
+    def _opened(self) -> dict[str, Any]:
         if self._loop is None:
             self.resume(self.args.resume_from_checkpoint)
         assert self._loop is not None
         return self._loop
 
+    def finish(self) -> None:
+        """End as `train()` does: close the trackers, wait for pushes, and load the best checkpoint if asked."""
+        if self._loop:
+            self._finalize_training(None, 0, self._loop["start_time"])
+            self._loop = None
+
     def generate(self, prompts: Sequence[Any]) -> list[Completion]:
         """Sample one turn for each of `prompts` (text or chats), as training would."""
-        self._open_loop(prompts)
+        _check(prompts)
+        if self.optimizer is None and (self.args.resume_from_checkpoint or self.is_sharded):
+            self._opened()
         with self.clock.running("sampling"):
             sampled, *_ = self._generate_single_turn(*self._tokenize_prompts(list(prompts)), 1)
         completions = [Completion(text) for text in self._tokenizer.batch_decode(sampled, skip_special_tokens=True)]
@@ -72,7 +77,8 @@ class OpenLoop(Scores):
             completions: From `generate`, or token ids, or text, which gets a stop token.
             rewards: For each completion a number, `None` to leave it out, or for PPO a number for each token.
         """
-        loop, args, rows = self._open_loop(prompts), self.args, len(prompts)
+        _check(prompts)
+        loop, args, rows = self._opened(), self.args, len(prompts)
         if self.state.global_step >= self.state.max_steps:
             raise ValueError(f"The run has taken its {args.max_steps} steps. Raise `max_steps`, or leave it unset.")
         self._check_row_counts(rows, len(completions), len(rewards))
@@ -145,6 +151,12 @@ class OpenLoop(Scores):
         vars(self.control).update(due)
         self._maybe_log_save_evaluate(*last_call[0], **last_call[1])
         return {name: float(torch.tensor(values).double().nanmean()) for name, values in noted.items()}
+
+
+def _check(prompts: Sequence[Any]) -> None:
+    if isinstance(prompts, str) or not len(prompts):
+        raise ValueError("`prompts` must be a list of at least one prompt.")
+    check_prompt_list(numbered(prompts, "`prompts`"))
 
 
 # In the place of the trainer's reward functions: a sample holds its score, or else its rewards for each token.

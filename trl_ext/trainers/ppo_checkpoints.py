@@ -1,8 +1,10 @@
 """Starting, saving and resuming what PPO adds to a run."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
+from ..models.value_head import CRITIC_FOLDER
 from .critic import Critic
 from .online import OnlineTrainer
 
@@ -37,6 +39,15 @@ class PPOCheckpoints(OnlineTrainer):
         super()._save(output_dir, state_dict)
         if self.critic and self.args.should_save:
             self.critic.save_weights(output_dir or self.args.output_dir)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """transformers pushes the checkpoint's policy out of the output folder. Put its critic there too."""
+        is_busy = self.push_in_progress and not self.push_in_progress.is_done() and not self.args.hub_always_push
+        if self.critic and self.is_world_process_zero() and self.args.hub_strategy != "end" and not is_busy:
+            beside = Path(self.args.output_dir, CRITIC_FOLDER)
+            shutil.copytree(Path(checkpoint_folder, CRITIC_FOLDER), beside, dirs_exist_ok=True)
+        if not is_busy:
+            super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_state(self, folder: Path) -> dict[str, Any]:
         if self.critic and self.args.should_save:

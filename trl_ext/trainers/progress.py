@@ -4,6 +4,10 @@ from typing import Any
 
 from transformers import ProgressCallback
 
+from ..overrides import replaced
+
+# The `max_steps` of an open loop that sets none. Schedules stretched this far never decay.
+ENDLESS = 10**12
 _HEADLINES = {
     "objective/scores": "score",
     "objective/kl": "KL",
@@ -15,6 +19,10 @@ _HEADLINES = {
 
 class BriefProgress(ProgressCallback):
     """Prints the few numbers worth watching. Trackers and `trainer.state.log_history` get all forty."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        with replaced(state, max_steps=None if state.max_steps == ENDLESS else state.max_steps):
+            super().on_train_begin(args, state, control, **kwargs)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
         if self.training_bar is None:

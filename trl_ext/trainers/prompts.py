@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 from datasets import Dataset, IterableDataset
 
 Prompts: TypeAlias = Dataset | IterableDataset
+# An optional column that says where a row came from, as in "Line 7 of prompts.csv".
+PLACE = "_place"
 # The rest of a stream is checked as it is sampled.
 _STREAMED_ROWS_CHECKED = 256
 _ROWS_AT_ONCE = 1000
@@ -24,40 +26,44 @@ def check_prompts(dataset: Prompts, name: str) -> None:
     if first is None:
         raise ValueError(f"The {name} dataset has no rows.")
     if "prompt" not in first:
-        remedy = "Decode `input_ids` to text" if "input_ids" in first else "Rename the column that holds the prompts"
-        raise ValueError(f"The {name} dataset has no `prompt` column, only {list(first)}. {remedy}.")
-    check_prompt_list(_prompts(dataset), f"the {name} dataset")
+        columns = [column for column in first if column != PLACE]
+        remedy = "Rename the column that holds the prompts, or name it with `--prompt_column`"
+        remedy = "Decode `input_ids` to text" if "input_ids" in first else remedy
+        raise ValueError(f"The {name} dataset has no `prompt` column, only {columns}. {remedy}.")
+    check_prompt_list(_placed_prompts(dataset, name))
 
 
-def check_prompt_list(prompts: Iterable[Any], where: str) -> None:
+def numbered(prompts: Iterable[Any], where: str) -> list[tuple[str, Any]]:
+    return [(f"Row {row} of {where}", prompt) for row, prompt in enumerate(prompts)]
+
+
+def check_prompt_list(placed_prompts: Iterable[tuple[str, Any]]) -> None:
     kind = None
-    for row, prompt in enumerate(() if isinstance(prompts, str) else prompts):
+    for place, prompt in placed_prompts:
         kind = kind or (str if isinstance(prompt, str) else list)
         if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-            raise ValueError(f"Row {row} of {where} has an empty prompt. Fill it in or remove the row.")
+            raise ValueError(f"{place} has an empty prompt. Fill it in or remove the row.")
         if not isinstance(prompt, kind) or (kind is list and not all(map(_is_message, prompt))):
             raise ValueError(
-                f"Row {row} of {where} has the prompt {prompt!r:.200}. Prompts must all be text, or all "
-                "be lists of messages with a `role` and a `content`."
+                f"{place} has the prompt {prompt!r:.200}. Prompts must all be text, or all be lists of messages with "
+                "a `role` and a `content`."
             )
-    if kind is None:
-        raise ValueError(f"{where} must be a list of at least one prompt.")
 
 
 def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[], Any]) -> None:
-    if not isinstance(next(_prompts(dataset)), str) and load_tokenizer().chat_template is None:
+    place, prompt = next(_placed_prompts(dataset, name))
+    if not isinstance(prompt, str) and load_tokenizer().chat_template is None:
         raise ValueError(
-            f"Row 0 of the {name} dataset is a chat, and the tokenizer has no chat template. Use an instruction-tuned "
+            f"{place} is a chat, and the tokenizer has no chat template. Use an instruction-tuned "
             "model, set `tokenizer.chat_template`, or give the prompts as text."
         )
 
 
-def check_lengths(dataset: Prompts, name: str, check: Callable[[list[Any], str, int], Any]) -> None:
-    """Call `check(prompts, where, first_row)` on the dataset's prompts, a batch at a time."""
-    prompts, first_row = _prompts(dataset), 0
-    while batch := list(islice(prompts, _ROWS_AT_ONCE)):
-        check(batch, f"the {name} dataset", first_row)
-        first_row += len(batch)
+def check_lengths(dataset: Prompts, name: str, check: Callable[[list[Any], list[str]], Any]) -> None:
+    """Call `check(prompts, places)` on the dataset's prompts, a batch at a time."""
+    placed = _placed_prompts(dataset, name)
+    while batch := list(islice(placed, _ROWS_AT_ONCE)):
+        check([prompt for _, prompt in batch], [place for place, _ in batch])
 
 
 def rows_to_check(dataset: Prompts, *columns: str) -> Iterator[dict[str, Any]]:
@@ -65,13 +71,19 @@ def rows_to_check(dataset: Prompts, *columns: str) -> Iterator[dict[str, Any]]:
     if isinstance(dataset, IterableDataset):
         return iter(dataset.take(_STREAMED_ROWS_CHECKED))
     if dataset.format["type"] != "custom":
-        dataset = dataset.select_columns([name for name in columns if name in dataset.column_names])
+        dataset = dataset.select_columns([name for name in (*columns, PLACE) if name in dataset.column_names])
     batches = dataset.iter(_ROWS_AT_ONCE)
     return (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
 
 
-def _prompts(dataset: Prompts) -> Iterator[Any]:
-    return (row.get("prompt") for row in rows_to_check(dataset, "prompt"))
+def place_of(row: dict[str, Any], index: int, name: str) -> str:
+    return row.get(PLACE) or f"Row {index} of the {name} dataset"
+
+
+def _placed_prompts(dataset: Prompts, name: str) -> Iterator[tuple[str, Any]]:
+    return (
+        (place_of(row, index, name), row.get("prompt")) for index, row in enumerate(rows_to_check(dataset, "prompt"))
+    )
 
 
 def _is_message(message: Any) -> bool:

@@ -50,13 +50,14 @@ class FastSampling(trl.GRPOTrainer):
         with replaced(self, train_dataset=endless, shuffle_dataset=False):
             return super().get_train_dataloader()
 
-    def _tokenize_prompts(self, prompts: list[Any], where: str = "the batch", first_row: int = 0) -> Any:
+    def _tokenize_prompts(self, prompts: list[Any], places: list[str] | None = None) -> Any:
         prompt_ids, images = super()._tokenize_prompts(prompts)
         positions, new_tokens = self.positions, self.max_completion_length or 1
         for row, ids in enumerate(prompt_ids):
             if not 0 < len(ids) <= positions - new_tokens:
+                place = places[row] if places else f"Row {row} of the batch"
                 raise ValueError(
-                    f"Row {first_row + row} of {where} ({prompts[row]!r:.80}) has {len(ids)} tokens. It needs at least "
+                    f"{place} ({prompts[row]!r:.80}) has {len(ids)} tokens. It needs at least "
                     f"one, and must leave room for `max_completion_length` ({new_tokens}) in the model's {positions} "
                     "positions. Change or remove the row, or lower that setting."
                 )

@@ -58,6 +58,7 @@ class Scores(Demonstrations):
             is_demo = self.accelerator.gather(batch["is_demo"])
             self._record("demo/ratio", is_demo.float().mean())
             self._record("demo/sampled_scores", self._scores[~is_demo].nanmean())
+        batch["raw_scores"] = self._own_rows(self._scores)
         apart = self._set_apart(batch)
         judged = self._scores.masked_fill(self.accelerator.gather(apart), torch.nan)
         method, clip = self.args.reward_normalization, self.args.reward_clip

@@ -1,0 +1,74 @@
+"""The `trl-ext` command. It imports nothing heavy until it knows what to run."""
+
+import argparse
+import os
+import sys
+import traceback
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+
+_TRAINERS = {
+    "ppo": ("online", "train with PPO"),
+    "grpo": ("online", "train with GRPO"),
+    "sft": ("supervised", "fine-tune, with critical-token weights or a teacher"),
+    "dpo": ("supervised", "train on preferences with DPO"),
+}
+_LAUNCHER_FLAGS = ("num_processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port")
+_EPILOG = """\
+example:
+  trl-ext ppo --model_name_or_path distilbert/distilgpt2 --dataset_name prompts.csv --reward_funcs rewards.py:score
+  trl-ext report outputs/ppo
+
+`trl-ext ppo --help` lists a trainer's flags, which a YAML file given with --config may hold too.
+--accelerate_config NAME_OR_FILE or --num_processes N starts several processes."""
+
+
+def main(argv: list[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        if argv and argv[0] in _TRAINERS:
+            _train(argv[0], argv[1:])
+        else:
+            arguments = _parser().parse_args(argv)
+            import_module(".report.page", __package__).write_report(arguments.runs, arguments.output)
+            print(f"The report is in {arguments.output}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (ValueError, OSError) as error:
+        # Our own messages say what to do. Anything raised in a reward function or a library keeps its traceback.
+        if not Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(Path(__file__).parent):
+            raise
+        sys.exit(f"trl-ext: {error}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "trl-ext",
+        description="Actor-critic PPO for language models, on top of TRL.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=version("trl-ext"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (_, summary) in _TRAINERS.items():
+        commands.add_parser(name, help=summary)
+    report = commands.add_parser("report", help="write one HTML page about one or more runs")
+    report.add_argument("runs", nargs="+", metavar="RUN", help="an output folder or a checkpoint")
+    report.add_argument("-o", "--output", default="report.html", help="the page to write (default: %(default)s)")
+    return parser
+
+
+def _train(command: str, flags: list[str]) -> None:
+    launcher = argparse.ArgumentParser(f"trl-ext {command}", add_help=False, allow_abbrev=False)
+    for name in ("accelerate_config", *_LAUNCHER_FLAGS):
+        launcher.add_argument(f"--{name}")
+    given, flags = launcher.parse_known_args(flags)
+    launch = [word for name, value in vars(given).items() if value for word in (f"--{name}", value)]
+    is_launched = "WORLD_SIZE" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+    if launch or (not is_launched and import_module("torch").accelerator.device_count() > 1):
+        from trl.cli.accelerate_config import resolve_accelerate_config_argument
+
+        launch = ["-m", "accelerate.commands.launch", *resolve_accelerate_config_argument(launch)]
+        os.execv(sys.executable, [sys.executable, *launch, "-m", "trl_ext", command, *flags])
+    getattr(import_module(f".scripts.{_TRAINERS[command][0]}", __package__), command)(flags)

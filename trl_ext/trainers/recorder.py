@@ -1,0 +1,99 @@
+"""Keeps a run's metrics and a few of its completions for `trl-ext report`."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from ..report.record import FOLDER, FORMAT_VERSION, LOG, SAMPLES
+from ..rollout.batch import Batch, policy_mask
+
+_ROWS = 4
+_SECONDS_BETWEEN_WRITES = 10
+_SETTINGS = ("beta", "learning_rate", "value_learning_rate", "critic", "max_completion_length", "missing_eos_penalty")
+
+
+class Recorder(TrainerCallback):
+    """Appends each log entry to a file, and keeps rows of the first and the latest rollout."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._folder: Path | None = None
+        self._first: list[dict[str, Any]] = []
+        self._latest: tuple[int, Batch] | None = None
+        self._written_at = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not args.should_save:
+            return
+        self._folder = folder = Path(args.output_dir, FOLDER)
+        folder.mkdir(parents=True, exist_ok=True)
+        is_resumed = state.global_step and (folder / SAMPLES).exists()
+        self._first = json.loads((folder / SAMPLES).read_bytes())[:1] if is_resumed else []
+        self._latest = None
+        self._write_samples()
+        settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
+        entries = [{"format_version": FORMAT_VERSION, "settings": settings}, *state.log_history]
+        (folder / LOG).write_text("".join(json.dumps(entry, default=float) + "\n" for entry in entries))
+
+    def note(self, step: int, batch: Batch) -> None:
+        """Keep some rows of a rollout. They are turned into text only when they are written."""
+        if self._folder:
+            rows = slice(0, None, -(-len(batch["prompt_ids"]) // _ROWS))
+            self._latest = step, {name: x[rows] for name, x in batch.items() if getattr(x, "ndim", 0)}
+            self._first = self._first or [self._rollout(*self._latest)]
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
+        if self._folder:
+            with (self._folder / LOG).open("a") as file:
+                print(json.dumps(logs | {"step": state.global_step}, default=float), file=file)
+            if time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES:
+                self._write_samples()
+
+    def on_save(self, *args: Any, **kwargs: Any) -> None:
+        self._write_samples()
+
+    on_train_end = on_save
+
+    def _write_samples(self) -> None:
+        if not self._folder:
+            return
+        is_new = self._latest and self._latest[0] != self._first[0]["step"]
+        rollouts = self._first + ([self._rollout(*self._latest)] if self._latest and is_new else [])
+        unfinished = self._folder / f"{SAMPLES}.part"
+        unfinished.write_text(json.dumps(rollouts))
+        unfinished.replace(self._folder / SAMPLES)
+        self._written_at = time.monotonic() if rollouts else 0.0
+
+    def _rollout(self, step: int, batch: Batch) -> dict[str, Any]:
+        mask, samples = policy_mask(batch), []
+        advantages = batch["advantages"].view(len(mask), -1).expand_as(mask)
+        for row, length in enumerate(batch["completion_mask"].sum(dim=1).tolist()):
+            sample = {
+                "prompt": self._tokenizer.decode(batch["prompt_ids"][row][batch["prompt_mask"][row].bool()]),
+                "score": float(batch["raw_scores"][row]),
+                "is_demo": "is_demo" in batch and bool(batch["is_demo"][row]),
+                "tokens": _pieces(batch["completion_ids"][row, :length].tolist(), self._tokenizer),
+                "chosen": mask[row, :length].tolist(),
+                "advantages": advantages[row, :length].tolist(),
+                "values": batch["old_values"][row, :length].tolist() if "old_values" in batch else None,
+            }
+            samples += [sample] if length else []
+        return {"step": step, "samples": samples}
+
+
+def _pieces(ids: list[int], tokenizer: Any) -> list[str]:
+    """The text that each token adds. One that holds part of a character adds nothing until the character is whole."""
+    pieces, context, start = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        # Tokens are decoded after the ones before them, or some tokenizers would drop their leading space.
+        before, text = (
+            tokenizer.decode(ids[context:stop], clean_up_tokenization_spaces=False) for stop in (start, end)
+        )
+        is_whole = not text.endswith("\ufffd") or end == len(ids) or end - start > 3
+        pieces.append(text[len(before) :] if is_whole else "")
+        if is_whole:
+            context, start = start, end
+    return pieces
