@@ -16,7 +16,6 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 ROWS = 32  # completions in a rollout, and in an update
 WINDOW = 4  # rollouts over which training's reward and KL are averaged
-HELD_OUT_SAMPLES = {"sentiment": 128, "sorting": 256, "counting": 256}
 
 
 class Reached(Exception):
@@ -121,7 +120,7 @@ def run(task_name, method, rollouts, settings, seed, bf16, evaluations=0, is_rac
     reference = AutoModelForCausalLM.from_pretrained(task.model) if evaluations else None
     watch = Watch(
         task,
-        lambda: held_out(task, policy, reference, HELD_OUT_SAMPLES[task_name]),
+        lambda: held_out(task, policy, reference, 128 if task_name == "sentiment" else 256),
         evaluations and rollouts // evaluations,
         is_race,
     )

@@ -3,6 +3,8 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import inputs
@@ -58,7 +60,7 @@ def sorting(bf16):
     def answer(prompt):
         return [*sorted(prompt[:-1]), EOS]
 
-    return tiny_task("sorting", prompts, 256, answer, answer, steps=60)
+    return tiny_task("sorting", prompts, lambda prompt, ids: ids == answer(prompt), answer, steps=60)
 
 
 def counting(bf16):
@@ -75,11 +77,28 @@ def counting(bf16):
         _, stride, number = prompt
         return [number := (number + stride * (1 + (rng.random() < slips))) % NUMBERS for _ in range(64)]
 
-    return tiny_task("counting", prompts, 256, count, lambda prompt: count(prompt, slips=0.04), steps=600)
+    return tiny_task("counting", prompts, lambda prompt, ids: ids == count(prompt), partial(count, slips=0.04), steps=600)
 
 
-def tiny_task(name, prompts, held_out, answer, example, steps):
-    """A two-layer model, trained for `steps` on `example(prompt)`. The reward is 1 for the exact `answer`, else 0."""
+def walking(bf16):
+    """Walk 64 steps along a line of 32 places, and end within two of a goal. The model learnt to wander at random."""
+    rng = random.Random(0)
+    prompts = [[tag, goal, start] for tag in range(8) for goal in (4, 12, 19, 27) for start in range(NUMBERS)]
+    rng.shuffle(prompts)
+
+    def wander(prompt):
+        place = prompt[-1]
+        return [place := min(max(place + rng.choice((-1, 1)), 0), NUMBERS - 1) for _ in range(64)]
+
+    def arrives(prompt, path):
+        is_walk = len(path) == 64 and max(path) < NUMBERS and all(abs(a - b) <= 1 for a, b in pairwise([prompt[-1], *path]))
+        return is_walk and abs(path[-1] - prompt[1]) <= 2
+
+    return tiny_task("walking", prompts, arrives, wander, steps=300)
+
+
+def tiny_task(name, prompts, is_right, example, steps, held_out=256):
+    """A two-layer model, trained for `steps` on `example(prompt)`. The reward is 1 if `is_right`, else 0."""
     words = [*map(str, range(NUMBERS)), "<eos>", "<pad>", "="]
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -91,10 +110,10 @@ def tiny_task(name, prompts, held_out, answer, example, steps):
         pretrain(prompts[held_out:], example, steps).save_pretrained(folder)
 
     def score(prompts, completions):
-        return [float(answer(prompt) == completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        return [float(is_right(prompt, completion)) for prompt, completion in zip(prompts, completions, strict=True)]
 
     texts = [" ".join(words[token] for token in prompt) for prompt in prompts]
-    return Task(str(folder), tokenizer, texts[held_out:], texts[:held_out], score, len(answer(prompts[0])))
+    return Task(str(folder), tokenizer, texts[held_out:], texts[:held_out], score, len(example(prompts[0])))
 
 
 def pretrain(prompts, example, steps):
@@ -116,4 +135,4 @@ def pretrain(prompts, example, steps):
     return model
 
 
-TASKS = {"sentiment": sentiment, "sorting": sorting, "counting": counting}
+TASKS = {"sentiment": sentiment, "sorting": sorting, "counting": counting, "walking": walking}

@@ -127,7 +127,7 @@ class Page(HTMLParser):
 
 def test_the_report_is_self_contained_and_keeps_text_as_text():
     hostile = tiny.tokenizer([*tiny.WORDS[:-1], '"><script>alert(1)</script>'])
-    rollout = tiny.replay(dict.fromkeys(PROMPTS, (9, 31, 0)))
+    rollout = tiny.replay({prompt: [len(prompt) + 7, 31, 0] for prompt in PROMPTS})
     trained(ppo(trainer=rollout | {"processing_class": hostile}, output_dir="<i>run"))
     trained(ppo(kind="GRPO", num_generations=2, beta=0.1))
     trained(supervised("SFT", output_dir="sft"))
