@@ -77,13 +77,15 @@ def counting(bf16):
         _, stride, number = prompt
         return [number := (number + stride * (1 + (rng.random() < slips))) % NUMBERS for _ in range(64)]
 
-    return tiny_task("counting", prompts, lambda prompt, ids: ids == count(prompt), partial(count, slips=0.04), steps=600)
+    return tiny_task(
+        "counting", prompts, lambda prompt, ids: ids == count(prompt), partial(count, slips=0.04), steps=600
+    )
 
 
 def walking(bf16):
-    """Walk 64 steps along a line of 32 places, and end within two of a goal. The model learnt to wander at random."""
+    """Walk 64 steps along a line of 32 places, and end within two of the 20th. The model learnt to wander at random."""
     rng = random.Random(0)
-    prompts = [[tag, goal, start] for tag in range(8) for goal in (4, 12, 19, 27) for start in range(NUMBERS)]
+    prompts = [[tag, start] for tag in range(NUMBERS) for start in range(NUMBERS)]
     rng.shuffle(prompts)
 
     def wander(prompt):
@@ -91,8 +93,10 @@ def walking(bf16):
         return [place := min(max(place + rng.choice((-1, 1)), 0), NUMBERS - 1) for _ in range(64)]
 
     def arrives(prompt, path):
-        is_walk = len(path) == 64 and max(path) < NUMBERS and all(abs(a - b) <= 1 for a, b in pairwise([prompt[-1], *path]))
-        return is_walk and abs(path[-1] - prompt[1]) <= 2
+        is_walk = (
+            len(path) == 64 and max(path) < NUMBERS and all(abs(a - b) <= 1 for a, b in pairwise([prompt[-1], *path]))
+        )
+        return is_walk and abs(path[-1] - 20) <= 2
 
     return tiny_task("walking", prompts, arrives, wander, steps=300)
 

@@ -1,56 +1,143 @@
-"""Trains each case of `test_distributed.py` and saves the weights. It runs under torchrun, and as one process."""
+"""Trains each case of `test_distributed.py` on two CPU ranks, under the engine that `accelerate launch` was given."""
 
 import os
+import signal
 import sys
 
+import accelerate
+import pytest
 import tiny
 import torch
-from tiny import COMPLETIONS, PROMPTS, replay, trained, weights
+from peft import LoraConfig
+from safetensors.torch import load_file
+from tiny import ANSWERS, COMPLETIONS, PROMPTS, logged, replay, trained
+from torch.testing import assert_close
+from transformers import AutoModelForSequenceClassification, TrainerCallback
+
+from trl_ext.trainers import config, sampling
+
+PLAIN = {"use_cpu": False, "optim": "sgd", "learning_rate": 0.1}
+
+
+def lora():
+    return {"peft_config": LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")}
+
+
+def first_half(prompts, completion_ids, **kwargs):
+    return [sum(ids) / 50 if p in PROMPTS[:4] else None for p, ids in zip(prompts, completion_ids, strict=True)]
 
 
 def cases(ranks):
-    split = {"per_device_train_batch_size": 8 // ranks, "use_cpu": False, "ddp_backend": "gloo" if ranks > 1 else None}
-    online = split | {"optim": "sgd", "learning_rate": 0.1, "shuffle_dataset": False, "max_tokens_per_pass": 12}
-    online |= {
-        "trainer": replay(COMPLETIONS),
-        "entropy_coef": 0.1,
-        "whiten_rewards": True,
-        "kl_target": 0.1,
-        "kl_horizon": 8,
-    }
-
-    def first_half(prompts, completion_ids, **kwargs):
-        return [
-            sum(ids) / 50 if prompt in PROMPTS[:4] else None
-            for prompt, ids in zip(prompts, completion_ids, strict=True)
-        ]
-
+    """Each builds a trainer from models in the working directory."""
+    split = PLAIN | {"per_device_train_batch_size": 4 // ranks, "gradient_accumulation_steps": 2}
+    online = split | {"shuffle_dataset": False, "max_tokens_per_pass": 12, "entropy_coef": 0.1}
+    ppo = online | {"whiten_rewards": True, "kl_target": 0.1, "kl_horizon": 8}
+    given = replay(COMPLETIONS)
+    demonstrations = {"data": tiny.dataset(completion=ANSWERS), "demo_ratio": 1.0, "max_completion_length": 8}
     return {
-        "separate": lambda: tiny.ppo(**online),
-        "shared": lambda: tiny.ppo(critic="shared", **online),
-        "one rank has no tokens": lambda: tiny.ppo(
-            reward=first_half, critic="shared", num_iterations=4, max_approx_kl=1e-6, **online
+        "separate": lambda: tiny.ppo("model", trainer=given | {"ref_model": "other"}, critic_warmup_steps=1, **ppo),
+        "shared": lambda: tiny.ppo("tied", trainer=given, critic="shared", critic_warmup_steps=1, **ppo),
+        "lora": lambda: tiny.ppo("model", "judge", trainer=given | lora(), **ppo),
+        "shared lora": lambda: tiny.ppo("tied", trainer=lora(), critic="shared", **ppo | demonstrations),
+        "own critic": lambda: tiny.ppo("tied", trainer=given | {"value_model": "judge"}, **ppo),
+        "one rank has no tokens, and updates are skipped": lambda: tiny.ppo(
+            "model", first_half, trainer=given, **ppo | {"num_iterations": 3, "max_approx_kl": 1e-6, "max_steps": 7}
+        ),
+        "grpo": lambda: tiny.ppo(
+            "model", lambda prompts, **_: [row % 2 for row in range(len(prompts))], kind="GRPO", **online | _GROUPS
         ),
         "distillation": lambda: tiny.supervised(
-            "SFT", trainer={"teacher_model": tiny.model(seed=1)}, critical_tokens=[0], critical_alpha=3.0, **split
+            "SFT", "tied", trainer={"teacher_model": "other"}, critical_tokens=[0], critical_alpha=3.0, **split
         ),
-        "dpo": lambda: tiny.supervised("DPO", label_smoothing=0.1, **split),
+        "dpo": lambda: tiny.supervised("DPO", "model", label_smoothing=0.1, **split),
     }
 
 
-def results(ranks):
-    found = {}
-    for name, build in cases(ranks).items():
-        trainer = trained(build())
-        assert trainer.accelerator.num_processes == ranks
-        assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel) == (ranks > 1)
-        found[name] = weights(trainer) | (trainer.reward_stats.state_dict() if hasattr(trainer, "reward_stats") else {})
+def alternate(prompts, trainer):
+    ids = [[*COMPLETIONS[prompt][:-1], 8 + row % 2] for row, prompt in enumerate(prompts)]
+    return {"prompt_ids": trainer.processing_class(prompts).input_ids, "completion_ids": ids, "logprobs": None}
+
+
+_GROUPS = {"num_generations": 2, "beta": 0.1, "trainer": {"rollout_func": alternate}}
+
+
+def save_models():
+    tiny.save(tiny.model(), "model")
+    tiny.save(tiny.model("gpt2"), "tied")
+    tiny.save(tiny.model(seed=1), "other")
+    tiny.save(tiny.model(seed=2, auto_class=AutoModelForSequenceClassification, num_labels=1), "judge")
+
+
+def saved(trainer, folder):
+    """Every tensor that `trainer` saves, and its statistics."""
+    trainer.save_model(folder)
+    trainer.accelerator.wait_for_everyone()
+    files = sorted(os.path.join(path, name) for path, _, names in os.walk(folder) for name in names)
+    found = {os.path.relpath(file, folder): load_file(file) for file in files if file.endswith(".safetensors")}
+    if hasattr(trainer, "reward_stats"):
+        found |= trainer.reward_stats.state_dict() | {"beta": torch.tensor(trainer.beta)}
     return found
 
 
+def check_engine(trainer, engine):
+    model, accelerator = trainer.model_wrapped, trainer.accelerator
+    assert accelerator.num_processes == 2
+    if engine == "ddp":
+        assert isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    elif engine.startswith("zero"):
+        assert type(model).__name__ == "DeepSpeedEngine" and model.zero_optimization_stage() == int(engine[-1])
+    else:
+        assert isinstance(model, torch.distributed.fsdp.FSDPModule)
+    for other in (
+        getattr(trainer, "reference", None),
+        getattr(trainer, "teacher", None),
+        getattr(trainer, "critic", None),
+    ):
+        if other and other.model:
+            kinds = {type(weight).__name__ for weight in other.model.parameters()}
+            assert ("DTensor" in kinds) == (engine != "ddp")
+
+
+class SignalOnRankOne(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == 2 and args.process_index == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def check_sampling_and_resuming(engine):
+    fast_samples, sample = [], sampling.sample
+    sampling.sample = lambda *args: fast_samples.append(sample(*args)) or fast_samples[-1]
+    for index, (policy, arguments) in enumerate([("tied", dict), ("model", lora)]):
+        settings = {"use_cpu": False, "per_device_train_batch_size": 2, "output_dir": f"out{index}", "max_steps": 6}
+        settings |= {"data": tiny.dataset(["a b"] * 8), "max_completion_length": 20}
+        whole = trained(tiny.ppo(policy, trainer=arguments() | {"eval_dataset": tiny.dataset()}, **settings))
+        assert logged(whole, "objective/kl")[0] == pytest.approx(0, abs=1e-5)
+        expected = saved(whole, f"whole{index}")
+        assert whole.evaluate()["eval_objective/kl"] != 0 and len(whole.eval_samples) == 8
+        with pytest.raises(SystemExit):
+            tiny.ppo(policy, trainer=arguments() | {"callbacks": [SignalOnRankOne()]}, **settings).train()
+        resumed = trained(tiny.ppo(policy, trainer=arguments(), **settings), resume_from_checkpoint=True)
+        assert_close(saved(resumed, f"resumed{index}"), expected, atol=0, rtol=0)
+    first, second = accelerate.utils.gather_object([fast_samples[0]])
+    assert first != second
+
+
+def use_cpus_as_gpus():
+    """accelerate sets up its engines only on accelerators."""
+    config.has_accelerator = lambda: True
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_GPU)
+
+
 if __name__ == "__main__":
-    torch.save(results(2), f"{sys.argv[1]}/rank{os.environ['RANK']}.pt")
-    sampling = {"per_device_train_batch_size": 2, "use_cpu": False, "ddp_backend": "gloo"}
-    whole = trained(tiny.ppo(save_strategy="steps", save_steps=3, **sampling))
-    resumed = trained(tiny.ppo(**sampling), resume_from_checkpoint="out/checkpoint-3")
-    torch.testing.assert_close(weights(resumed), weights(whole), atol=0, rtol=0)
+    engine, *names = sys.argv[1:]
+    use_cpus_as_gpus()
+    found = {}
+    for index, (name, build) in enumerate(cases(2).items()):
+        if name in names or not names:
+            trainer = trained(build())
+            check_engine(trainer, engine)
+            found[name] = saved(trainer, f"saved{index}")
+    torch.save(found, f"rank{os.environ['RANK']}.pt")
+    if not names:
+        check_sampling_and_resuming(engine)

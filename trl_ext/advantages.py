@@ -37,7 +37,7 @@ def explained_variance(
     """1 - Var(returns - values) / Var(returns): 1 for a perfect critic, NaN when the returns are constant."""
     _, unexplained = masked_moments(returns - values, mask, sum_over_ranks)
     _, total = masked_moments(returns, mask, sum_over_ranks)
-    return (1 - unexplained / total).where(total > 0, torch.nan)
+    return (1 - unexplained / total).where(total > 1e-10, torch.nan)
 
 
 @torch.no_grad()

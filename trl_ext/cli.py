@@ -66,6 +66,7 @@ def _train(command: str, flags: list[str]) -> None:
     given, flags = launcher.parse_known_args(flags)
     launch = [word for name, value in vars(given).items() if value for word in (f"--{name}", value)]
     is_launched = "WORLD_SIZE" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+    is_launched |= any(flag.startswith(("--ray_", "--tinker")) for flag in flags)  # other processes use the GPUs
     if launch or (not is_launched and import_module("torch").accelerator.device_count() > 1):
         from trl.cli.accelerate_config import resolve_accelerate_config_argument
 

@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig, PeftModel
+from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from transformers.utils import cached_file
 from trl.trainer.utils import create_model_from_path
+
+from .sharding import unpartitioned_loading
 
 
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -43,4 +46,6 @@ def restore_weights(model: PreTrainedModel | PeftModel, folder: str | Path) -> N
         model.load_adapter(str(folder), model.active_adapter, is_trainable=True)
     else:
         # Files may name and split weights otherwise than the model does (MoE experts); `from_pretrained` converts them.
-        model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
+        architecture = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
+        with unpartitioned_loading():
+            model.load_state_dict(architecture.from_pretrained(folder, dtype=model.dtype).state_dict())

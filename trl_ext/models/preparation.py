@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from ..overrides import ConfigView
 from .backbone import without_peft
 from .cpu_layers import LeanRMSNorm, lean_embedding, lean_linear, lean_mlp
+from .sharding import plain_weights, whole
 
 _LINEAR = (nn.Linear, Conv1D)
 _LLAMA_FAMILIES = ("Granite", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
@@ -86,7 +87,22 @@ def twin(model: Any, share_frozen: bool = True) -> Any:
     """A copy of `model` with its own trainable weights. Frozen ones, such as a LoRA's base, stay shared."""
     shared = [parameter for parameter in model.parameters() if share_frozen and not parameter.requires_grad]
     shared += [parameter.quant_state for parameter in shared if hasattr(parameter, "quant_state")]
-    copied = copy.deepcopy(model, memo={id(item): item for item in shared})
+    partitioned = (weight for weight in model.parameters() if hasattr(weight, "ds_id"))
+    gathered = {id(weight): nn.Parameter(whole(weight).cpu(), weight.requires_grad) for weight in partitioned}
+    return _copy(model, {id(item): item for item in shared} | gathered)
+
+
+def skeleton(model: Any) -> Any:
+    """A copy of `model` whose `plain_weights` are empty."""
+    empty = {
+        id(weight): nn.Parameter(torch.empty(0, dtype=weight.dtype), weight.requires_grad)
+        for weight in plain_weights(model)
+    }
+    return _copy(model, {id(weight): weight for weight in model.parameters()} | empty)
+
+
+def _copy(model: Any, stand_ins: dict[int, Any]) -> Any:
+    copied = copy.deepcopy(model, memo=stand_ins)
     # Trainers patch these with closures, which would go on calling the original model.
     for module in filter(None, (copied, without_peft(copied), copied.get_output_embeddings())):
         vars(module).pop("forward", None)

@@ -47,10 +47,10 @@ class ValueModel(ModelWithValueHead):
         output = self.backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **inputs)
         return self.v_head(output.last_hidden_state).squeeze(-1)
 
-    def save_pretrained(self, folder: str | Path) -> None:
+    def save_pretrained(self, folder: str | Path, **kwargs: Any) -> None:
         # An earlier adapter left there would be loaded in place of these weights.
         shutil.rmtree(Path(folder, BACKBONE_FOLDER), ignore_errors=True)
-        self.pretrained_model.save_pretrained(str(Path(folder, BACKBONE_FOLDER)))
+        self.pretrained_model.save_pretrained(str(Path(folder, BACKBONE_FOLDER)), **kwargs)
         self.v_head.save(folder, separate=True)
 
 

@@ -1,6 +1,5 @@
 """A reward model or text classifier as a reward function."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from trl.trainer.utils import pad
 
 from ..models.backbone import context_length
+from ..models.sharding import unpartitioned_loading
 from ..overrides import replaced
 
 
@@ -39,7 +39,7 @@ class ModelReward:
         self.__name__ = config.name_or_path.rstrip("/").split("/")[-1] or type(self.model).__name__
         self.label_id = self._find_label(label)
         self.batch_size = batch_size
-        self.autocast: Any = nullcontext  # a trainer puts its own precision here
+        self.autocast_dtype: torch.dtype | None = None  # a trainer puts its own precision here
         self.chat_template_kwargs = chat_template_kwargs or {}
 
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(
@@ -89,7 +89,8 @@ class ModelReward:
             pad_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
         input_ids = pad([torch.tensor(row) for row in rows], padding_value=pad_id).to(self.model.device)
         attention_mask = pad([torch.ones(len(row), dtype=torch.long) for row in rows]).to(self.model.device)
-        with self.autocast(), replaced(config, pad_token_id=pad_id, use_cache=False):
+        precision = torch.autocast(self.model.device.type, self.autocast_dtype, enabled=bool(self.autocast_dtype))
+        with precision, replaced(config, pad_token_id=pad_id, use_cache=False):
             logits = self.model(input_ids=input_ids, attention_mask=attention_mask).logits.float()
         if self.label_id is None:
             return logits[:, 0]
@@ -98,7 +99,8 @@ class ModelReward:
 
 
 def _load(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
-    model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
+    with unpartitioned_loading():
+        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
     if report["missing_keys"]:
         raise ValueError(f"`{name}` is not a trained reward model: it has no {sorted(report['missing_keys'])}.")
     return model

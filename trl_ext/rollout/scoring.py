@@ -14,6 +14,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from trl.trainer.utils import FusedCausalLMOutput
 
 from ..models.backbone import position_inputs, without_peft
+from ..overrides import replaced
 from .attention import has_fast_path, run_backbone
 from .lm_head import LMHead
 from .packing import Packing, unpadded_rows
@@ -90,10 +91,17 @@ def add_fast_scoring(
         score_tokens = inputs.pop("score_tokens", None)
         if score_tokens or (fast and not args and inputs.keys() <= _FAST_INPUTS):
             score_tokens = score_tokens or functools.partial(LMHead.statistics, temperature=temperature, wanted=outputs)
-            return _score(self, functools.partial(score_tokens, LMHead.of(self, cast_lm_head_to_fp32)), **inputs)
+            return _score(self, functools.partial(_as_output_layer, self, score_tokens, cast_lm_head_to_fp32), **inputs)
         return _score_with_trl(self, functools.partial(trl_forward, *args, fused_lm_head=True), inputs)
 
     lm.forward = types.MethodType(forward, lm)
+
+
+def _as_output_layer(lm: PreTrainedModel, score_tokens: Any, precise: bool, hidden: Tensor, targets: Tensor) -> Any:
+    """Run `score_tokens` as a call of the output layer, around which FSDP and ZeRO gather that layer's weights."""
+    layer = lm.get_output_embeddings()
+    with replaced(layer, forward=lambda hidden: score_tokens(LMHead.of(lm, precise), hidden, targets)):
+        return layer(hidden)
 
 
 def _score(lm: PreTrainedModel, score_tokens: Any, labels: Tensor, **inputs: Any) -> ScoredTokens:

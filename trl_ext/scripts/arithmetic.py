@@ -12,9 +12,10 @@ from ..trainers.config import setting
 from ..trainers.ppo_config import PPOConfig
 from .common import Run
 from .data_files import read_dataset
-from .online import PPOArguments, build_ppo, train_and_compare
+from .online import PPOArguments, build_ppo, launch
 
 _INSTRUCTION = "Think inside <think></think>, then give only the number inside <answer></answer>."
+_OUTPUT_DIR = "outputs/ppo_math"
 _HELD_OUT = 64
 _TURN_TOKENS = 8  # room for what a chat template adds to a demonstration
 _DEFAULTS = {
@@ -46,8 +47,12 @@ class MathArguments(PPOArguments):
 def ppo_math(argv: list[str] | None = None) -> None:
     gsm8k = Run.peek(MathArguments, argv).gsm8k
     defaults = _DEFAULTS | ({"max_completion_length": 192} if gsm8k else {})
-    run = Run.parse(MathArguments, PPOConfig, argv, "outputs/ppo_math", defaults)
-    train_and_compare(build_ppo(run, (lambda: _gsm8k(run)) if gsm8k else _sums))
+
+    def build(flags: list[str]) -> Any:
+        run = Run.parse(MathArguments, PPOConfig, flags, _OUTPUT_DIR, defaults)
+        return build_ppo(run, (lambda: _gsm8k(run)) if gsm8k else _sums)
+
+    launch(build, argv, _OUTPUT_DIR)
 
 
 def _row(question: str, thinking: str, answer: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import trl
+from transformers import TrainerCallback
 from trl import ModelConfig, TrlParser, get_peft_config, get_quantization_config
 
 from ..trainers.config import setting
@@ -17,6 +18,12 @@ DEFAULT_MODEL = "distilbert/distilgpt2"
 class ScriptArguments(trl.ScriptArguments):
     dataset_name: str | None = setting(None, "A Hub id, folder, file or glob. By default, a small embedded set.")
     prompt_column: str | None = setting(None, "The column that holds the prompts, if it is not `prompt`.")
+
+
+@dataclass
+class Evaluated:
+    metrics: dict[str, float]
+    samples: list[dict[str, Any]]
 
 
 @dataclass
@@ -74,8 +81,23 @@ class Run:
         }
 
 
-def train_and_save(trainer: Any) -> None:
-    resume = trainer.args.resume_from_checkpoint
+class _FirstEvaluation(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.found = trainer, Evaluated({}, [])
+
+    def on_evaluate(self, *args: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        if not self.found.metrics:
+            self.found = Evaluated(metrics, getattr(self.trainer, "eval_samples", []))
+
+
+def train_and_save(trainer: Any) -> tuple[Evaluated, Evaluated]:
+    """Returns evaluations from before and after. The first is made inside `train`, where engines have been set up."""
+    first, resume = _FirstEvaluation(trainer), trainer.args.resume_from_checkpoint
+    trainer.add_callback(first)
+    trainer.args.eval_on_start = True
     trainer.train(resume_from_checkpoint=True if str(resume).lower() in ("true", "last") else resume)
     trainer.save_state()
     trainer.save_model()  # also pushes, under `--push_to_hub`
+    last = Evaluated(trainer.evaluate(), getattr(trainer, "eval_samples", []))
+    trainer.save_metrics("eval", last.metrics)
+    return first.found, last

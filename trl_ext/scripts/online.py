@@ -1,6 +1,8 @@
 """Train with PPO or GRPO, and show the model before and after."""
 
 import shlex
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,7 @@ from ..trainers.grpo import GRPOTrainer
 from ..trainers.grpo_config import GRPOConfig
 from ..trainers.ppo import PPOTrainer
 from ..trainers.ppo_config import PPOConfig
-from .common import Run, ScriptArguments, train_and_save
+from .common import Evaluated, Run, ScriptArguments, train_and_save
 from .embedded import review_openings
 from .rewards import load_function, load_metric, load_rewards
 
@@ -32,6 +34,7 @@ _SENTIMENT = {
 }
 SENTIMENT_PPO = _SENTIMENT | {"critic": "shared", "value_learning_rate": 1e-3}
 SENTIMENT_GRPO = _SENTIMENT | {"num_generations": 4, "beta": 0.3, "disable_dropout": True}
+_PPO_DIR, _GRPO_DIR = "outputs/ppo", "outputs/grpo"
 _SAMPLES_SHOWN = 5
 
 
@@ -43,6 +46,7 @@ class OnlineArguments(ScriptArguments):
     reward_model_name_or_path: str | None = setting(None, "A reward model or classifier. By default, SST-2 sentiment.")
     reward_label: str | None = setting(None, "The classifier's label whose probability is the reward.")
     ref_model_name_or_path: str | None = setting(None, "The reference for the KL. By default, the starting policy.")
+    ray_learners: int = setting(0, "Train on this many Ray Train workers, which resume if one dies.")
     eval_metrics: list[str] | None = setting(None, "Names or paths of `evaluate` metrics to report in evaluation.")
     reference_column: str | None = setting(
         None, "What metrics (`reference`) and `think_answer` (`answer`) compare with."
@@ -55,13 +59,38 @@ class PPOArguments(OnlineArguments):
     token_reward_funcs: list[str] | None = setting(None, "Functions that reward each token, named like `reward_funcs`.")
 
 
+@dataclass
+class _Where:
+    ray_learners: int = 0
+    output_dir: str | None = None
+
+
 def ppo(argv: list[str] | None = None) -> None:
-    train_and_compare(build_ppo(Run.parse(PPOArguments, PPOConfig, argv, "outputs/ppo", SENTIMENT_PPO)))
+    launch(lambda flags: build_ppo(Run.parse(PPOArguments, PPOConfig, flags, _PPO_DIR, SENTIMENT_PPO)), argv, _PPO_DIR)
 
 
 def grpo(argv: list[str] | None = None) -> None:
-    run = Run.parse(OnlineArguments, GRPOConfig, argv, "outputs/grpo", SENTIMENT_GRPO)
-    train_and_compare(GRPOTrainer(**_online_arguments(run, review_openings)))
+    def build(flags: list[str]) -> GRPOTrainer:
+        run = Run.parse(OnlineArguments, GRPOConfig, flags, _GRPO_DIR, SENTIMENT_GRPO)
+        return GRPOTrainer(**_online_arguments(run, review_openings))
+
+    launch(build, argv, _GRPO_DIR)
+
+
+def launch(build: Callable[[list[str]], Any], argv: list[str] | None, output_dir: str) -> None:
+    """Train here, or on Ray's workers. Those parse the flags themselves, since a config belongs to its process."""
+    flags = sys.argv[1:] if argv is None else argv
+
+    def train(checkpoint: str | None) -> None:
+        train_and_compare(build([*flags, "--resume_from_checkpoint", checkpoint] if checkpoint else flags))
+
+    where = Run.peek(_Where, flags)
+    if where.ray_learners:
+        from ..remote.ray_learners import train_on_ray
+
+        train_on_ray(train, where.output_dir or output_dir, where.ray_learners)
+    else:
+        train(None)
 
 
 def build_ppo(run: Run, embedded: Any = review_openings) -> PPOTrainer:
@@ -81,26 +110,23 @@ def _online_arguments(run: Run, embedded: Any) -> dict[str, Any]:
 
 
 def train_and_compare(trainer: Any) -> None:
-    before = trainer.evaluate(), trainer.eval_samples
-    train_and_save(trainer)
-    after = trainer.evaluate(), trainer.eval_samples
-    trainer.save_metrics("eval", after[0])
+    before, after = train_and_save(trainer)
     if trainer.accelerator.is_main_process:
         _show(before, after, trainer.num_generations_eval, list(trainer.eval_results))
         folder = trainer.args.output_dir
         print(f"The model is saved in {folder}. To see how it went: trl-ext report {shlex.quote(folder)}")
 
 
-def _show(before: tuple[dict, list], after: tuple[dict, list], samples_per_prompt: int, metrics: list[str]) -> None:
+def _show(before: Evaluated, after: Evaluated, samples_per_prompt: int, metrics: list[str]) -> None:
     table = Table(
-        "prompt", "before", "after", title=f"{len(after[1])} completions of held-out prompts", show_lines=True
+        "prompt", "before", "after", title=f"{len(after.samples)} completions of held-out prompts", show_lines=True
     )
-    for old, new in list(zip(before[1], after[1], strict=True))[::samples_per_prompt][:_SAMPLES_SHOWN]:
+    for old, new in list(zip(before.samples, after.samples, strict=True))[::samples_per_prompt][:_SAMPLES_SHOWN]:
         table.add_row(_text(old["prompt"]), _text(old["completion"]), _text(new["completion"]))
     shown = {"mean reward": "eval_reward", "KL": "eval_objective/kl", "KL per token": "eval_kl"}
     for name, key in (shown | {name: f"eval_{name}" for name in metrics}).items():
-        if key in after[0]:
-            table.add_row(name, f"{before[0][key]:.3f}", f"{after[0][key]:.3f}", style="bold")
+        if key in after.metrics:
+            table.add_row(name, f"{before.metrics[key]:.3f}", f"{after.metrics[key]:.3f}", style="bold")
     Console().print(table)
 
 

@@ -65,10 +65,7 @@ def _fine_tune(run: Run) -> None:
 
 
 def _train_and_compare(trainer: Any) -> None:
-    before = trainer.evaluate()
-    train_and_save(trainer)
-    after = trainer.evaluate()
-    trainer.save_metrics("eval", after)
+    before, after = (evaluated.metrics for evaluated in train_and_save(trainer))
     table = Table("held out", "before", "after")
     for name in _SHOWN:
         if (key := f"eval_{name}") in after:

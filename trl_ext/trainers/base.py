@@ -1,14 +1,17 @@
 """What all our trainers do to the model they are given."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from torch import Tensor
 from transformers import Trainer
 
 from ..models.cpu_layers import adding_gradients_in_place
 from ..models.preparation import keep_updates_exact, speed_up
+from ..models.sharding import whole_state
 from ..rollout.scoring import is_fast
 from .recorder import Recorder
 
@@ -19,9 +22,13 @@ class BaseTrainer(Trainer):
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         if kwargs["args"].deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
             keep_updates_exact(model)
-        self.base_fingerprint = _fingerprint(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model, *args, **kwargs)
+        self.base_fingerprint = None if self.is_sharded else _fingerprint(model)
+        if self.accelerator.is_fsdp2 and (policy := self.accelerator.state.fsdp_plugin.mixed_precision_policy):
+            # accelerate would round the log-probs that the model returns, and the sums of gradients, to bf16.
+            policy = dataclasses.replace(policy, output_dtype=None, reduce_dtype=torch.float32)
+            self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
         prepare_layers(model, self)
         self.recorder = Recorder(getattr(self.processing_class, "tokenizer", self.processing_class))
         self.add_callback(self.recorder)
@@ -32,6 +39,32 @@ class BaseTrainer(Trainer):
     @property
     def is_sharded(self) -> bool:
         return self.is_fsdp_enabled or self.is_deepspeed_enabled
+
+    @property
+    def has_known_engine(self) -> bool:
+        """Whether each rank holds whole rows, under an engine whose gathering of weights we follow."""
+        is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
+        return not is_fsdp1 and self.get_cp_size() * self.get_sp_size() * self.get_tp_size() == 1
+
+    @property
+    def compute_dtype(self) -> torch.dtype | None:
+        return torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else None
+
+    def check_engine(self, method: str) -> None:
+        zero = self.accelerator.state.deepspeed_plugin
+        if not self.has_known_engine or (zero and not zero.zero_stage):
+            raise ValueError(f"{method} runs in one process, or under DDP, FSDP2 or ZeRO stages 1 to 3.")
+        if self.is_sharded and getattr(self.model, "is_quantized", False):
+            raise ValueError(f"{method} on a quantised model runs in one process or under DDP.")
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Under FSDP2 and ZeRO too, write a plain model with its float32 weights, however checkpoints are sharded."""
+        if not (self.is_sharded and self.has_known_engine) or getattr(self.model, "is_quantized", False):
+            super().save_model(output_dir, _internal_call)
+            return
+        self._save(output_dir, whole_state(self.accelerator.unwrap_model(self.model), self.args.should_save))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     @property
     def _mode(self) -> str:

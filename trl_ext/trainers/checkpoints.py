@@ -33,6 +33,7 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
         trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
         return {
             "trainer": self._name,
+            "engine": "FSDP" if self.is_fsdp_enabled else "DeepSpeed" if self.is_deepspeed_enabled else "plain",
             "architecture": self.model.config.model_type,
             "trained parameters": sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in trained),
             "base model": self.base_fingerprint,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from transformers import get_scheduler
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -13,6 +14,7 @@ from ..losses.lm import IGNORED
 from ..models.base import ModelWithValueHead, new_head
 from ..models.loading import restore_weights
 from ..models.preparation import disable_dropout, keep_updates_exact, twin
+from ..models.sharding import shard, whole, whole_state
 from ..models.value_head import BACKBONE_FOLDER, ValueHead, read_head
 from ..models.value_model import ValueModel
 from ..overrides import replaced
@@ -47,7 +49,13 @@ class Critic:
         self.model = None if self.is_shared else _separate_model(trainer, value_model, head)
         self.head = self.model.v_head if self.model else head or new_head(trainer.model)
         self.module: nn.Module = self.model or self.head
-        self.module.to(trainer.accelerator.device).train()
+        self._is_sharded = trainer.is_sharded and not self.is_shared
+        if self.model and self._is_sharded:  # by FSDP2, whichever engine the policy has
+            shard(self.model.backbone, trainer.accelerator.device, trainer.compute_dtype)
+            shard(self.head, trainer.accelerator.device)
+        else:
+            self.module.to(trainer.accelerator.device)
+        self.module.train()
         self.optimizer: Any = None
 
     def start(self, steps: int) -> None:
@@ -81,22 +89,26 @@ class Critic:
         if skip:
             self.module.zero_grad()
         parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
-        for parameter in parameters if self._trainer.accelerator.num_processes > 1 else ():
+        for parameter in parameters if self._trainer.accelerator.num_processes > 1 and not self._is_sharded else ():
             parameter.grad = self._trainer.accelerator.reduce(parameter.grad, "mean")
         if parameters:
-            self._trainer._record(
-                "value/grad_norm", nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or torch.inf)
-            )
+            norm = nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or torch.inf)
+            self._trainer._record("value/grad_norm", whole(norm))
         self._trainer._record("value/learning_rate", self.scheduler.get_last_lr()[0])
         self.optimizer.step()
         self.scheduler.step()
         self.module.zero_grad()
 
     def save_weights(self, folder: str | Path) -> None:
-        if self.model:
-            self.model.save_pretrained(folder)
-        else:
-            self.head.save(folder, separate=False)
+        """Every rank calls this, and the methods below."""
+        head, state = self.head, None
+        if self.model and self._is_sharded:
+            head = ValueHead.from_weights(whole(head.summary.weight), whole(head.summary.bias))
+            state = whole_state(self.model.pretrained_model, self._args.should_save)
+        if self._args.should_save and self.model:
+            ValueModel(self.model.pretrained_model, head).save_pretrained(folder, state_dict=state)
+        elif self._args.should_save:
+            head.save(folder, separate=False)
 
     def load_weights(self, folder: str | Path) -> None:
         saved = read_head(str(folder))
@@ -106,11 +118,24 @@ class Critic:
             restore_weights(self.model.pretrained_model, Path(folder, BACKBONE_FOLDER))
 
     def save_optimizer(self, folder: Path) -> None:
-        torch.save((self.optimizer.state_dict(), self.scheduler.state_dict()), folder / _OPTIMIZER_FILE)
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        is_whole = not self._is_sharded
+        state = (
+            self.optimizer.state_dict()
+            if is_whole
+            else get_optimizer_state_dict(self.module, self.optimizer, options=options)
+        )
+        if self._args.should_save:
+            torch.save((state, self.scheduler.state_dict()), folder / _OPTIMIZER_FILE)
 
     def load_optimizer(self, folder: Path) -> None:
-        optimizer, scheduler = torch.load(folder / _OPTIMIZER_FILE, map_location="cpu", weights_only=True)
-        self.optimizer.load_state_dict(optimizer)
+        state, scheduler = torch.load(
+            folder / _OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=self._is_sharded
+        )
+        if self._is_sharded:
+            set_optimizer_state_dict(self.module, self.optimizer, state, options=StateDictOptions(full_state_dict=True))
+        else:
+            self.optimizer.load_state_dict(state)
         self.scheduler.load_state_dict(scheduler)
 
 
@@ -135,14 +160,14 @@ def _head_of(policy: Any, args: Any) -> ValueHead | None:
 
 def _separate_model(trainer: Any, value_model: Any, head: ValueHead | None) -> ValueModel:
     if value_model is None or value_model is trainer.model:
-        model = ValueModel(twin(trainer.model), head)
+        model = ValueModel(twin(trainer.model, share_frozen=not trainer.is_sharded), head)
     else:
         model = open_companion(value_model, trainer, "value_model", ValueModel.from_pretrained)
         if isinstance(model, ModelWithValueHead) and not isinstance(model, ValueModel):
-            model = ValueModel(twin(model.pretrained_model), copy.deepcopy(model.v_head))
+            model = ValueModel(twin(model.pretrained_model, not trainer.is_sharded), copy.deepcopy(model.v_head))
         elif not isinstance(model, ValueModel):
             # The same object may also be the reward model, which must not learn.
-            model = ValueModel(twin(model))
+            model = ValueModel(twin(model, not trainer.is_sharded))
     config = model.config
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
         raise ValueError(

@@ -66,14 +66,13 @@ class CriticUpdates(PPOCheckpoints):
         values = torch.zeros(len(rows), batch["completion_ids"].size(1) + 1, device=rows.device)
         # If the first update covers the rollout, its forward passes are the ones that give the old values.
         is_one_update = self.args.steps_per_generation == self.args.gradient_accumulation_steps
-        if critic.is_shared:
+        if critic.is_shared and "is_stale" not in batch:  # the policy has just scored these rows
             assert self._shared_values is not None
-            values = self._shared_values
+            batch |= self._targets(batch, values := self._shared_values)
         elif not (fits and is_one_update):
             with torch.no_grad(), self.clock.phase("values"):
                 for part in self._passes(batch | {"row": rows}, NO_GRAD_ROOM * self.tokens_per_pass):
                     values[part["row"], : part["completion_ids"].size(1) + 1] = critic.values(part)
-        if critic.is_shared or not (fits and is_one_update):
             batch |= self._targets(batch, values)
         rollout = batch | {"row": rows}
         for _ in range((self.args.value_num_iterations or self.num_iterations) if fits else 0):

@@ -39,7 +39,7 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
             self._smooth_sigmoid_loss(self.label_smoothing)
 
     def _take_fast_path(self) -> None:
-        if self._is_on_fast_path or self.is_sharded:
+        if self._is_on_fast_path or not self.has_known_engine:
             return
         self._is_on_fast_path = True
         if self.args.disable_dropout:

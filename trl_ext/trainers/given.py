@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from trl.data_utils import prepare_multimodal_messages
+from trl.trainer.utils import pad
 
 from ..overrides import replaced
+from ..rollout.batch import Batch
 from .sampling import FastSampling
 
 
@@ -55,6 +58,20 @@ class GivenRollouts(FastSampling):
             use_vllm=False,
         ):
             yield
+
+    def _generate_and_score_completions(self, inputs: Any) -> Batch:
+        if not self._given or self._given[0].logps is None:
+            return super()._generate_and_score_completions(inputs)
+        rows = [torch.tensor(sample.logps) for sample in self._given]
+        logps = pad(rows, pad_to_multiple_of=self.pad_to_multiple_of).to(self.accelerator.device)
+        score = self._get_per_token_logps_and_entropies
+
+        def score_reference_only(model: Any, *args: Any, **kwargs: Any) -> Any:
+            return (logps, None, None) if model is self.model else score(model, *args, **kwargs)
+
+        with replaced(self, _get_per_token_logps_and_entropies=score_reference_only):
+            batch = super()._generate_and_score_completions(inputs)
+        return batch | {"old_per_token_logps": logps, "is_stale": torch.tensor(True)}
 
     def _generate(self, prompts: list[Any]) -> Any:
         *results, images = super()._generate(prompts)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import gcd
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..overrides import replaced
 from ..rollout.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
+from .deepspeed_steps import holding_step, step_without_update
 
 _AVERAGED_BY_ROW = ("grpo", "sapo", "dr_grpo", "luspo")
 
@@ -63,9 +64,18 @@ class Minibatches(trl.GRPOTrainer):
         return [select(batch, rows, self.pad_to_multiple_of) for rows in groups]
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        loss = super().training_step(model, inputs, num_items_in_batch)
-        if self.accelerator.sync_gradients and not self._accepts_update():
-            model.zero_grad()  # optimisers pass over a weight that has no gradient
+        backward = self.accelerator.backward
+        with (
+            replaced(self.accelerator, backward=lambda loss, **kwargs: loss.grad_fn and backward(loss, **kwargs)),
+            holding_step(model) if self.is_deepspeed_enabled else nullcontext([]) as is_held,
+        ):
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        if self.accelerator.sync_gradients:
+            accepts = self._accepts_update()
+            if is_held:
+                model.step() if accepts else step_without_update(model)
+            elif not accepts:
+                model.zero_grad()  # optimisers pass over a weight that has no gradient
         return loss
 
     def _accepts_update(self) -> bool:
@@ -77,10 +87,12 @@ class Minibatches(trl.GRPOTrainer):
         total: Any = 0.0
         with self._merging_metrics(parts):
             for part in earlier:
-                with self.accelerator.no_sync(model), replaced(self.accelerator.gradient_state, sync_gradients=False):
+                # A sharded model would have to hold whole gradients to put off adding them up.
+                unsynced = nullcontext() if self.is_sharded else self.accelerator.no_sync(model)
+                with unsynced, replaced(self.accelerator.gradient_state, sync_gradients=False):
                     loss = self._pass_loss(model, part, self._share(part, inputs))
                     if loss.requires_grad:
-                        self.accelerator.backward(loss)
+                        self.accelerator.backward(loss, **{"scale_wrt_gas": False} if self.is_deepspeed_enabled else {})
                 total += loss.detach()
             return total + self._pass_loss(model, last, self._share(last, inputs))
 

@@ -13,7 +13,7 @@ from trl import SyncRefModelCallback
 
 from ..hardware import tokens_per_pass
 from ..models.backbone import context_length
-from ..models.preparation import disable_dropout
+from ..models.preparation import disable_dropout, skeleton
 from ..overrides import replaced
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.scoring import add_fast_scoring, is_fast
@@ -25,6 +25,7 @@ from .evaluation import Evaluation
 from .online_config import OnlineConfig
 from .open_loop import OpenLoop
 from .opening import load_processor, open_policy
+from .produced import ProducedRollouts
 from .progress import BriefProgress
 from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
@@ -42,7 +43,7 @@ _SURROGATE_SETTINGS = (
 )
 
 
-class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTrainer):
+class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, ProducedRollouts, BaseTrainer):
     """`trl.GRPOTrainer` on the fast path, with checked rewards, an exact reference and exact resumes.
 
     Args:
@@ -83,7 +84,10 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTra
         for name, dataset in datasets.items():
             check_prompts(dataset, name)
             check_chat_template(dataset, name, lambda: kwargs["processing_class"] or load_processor(model, args))
-        functions = as_functions(reward_funcs, reward_processing_classes, args) + self.token_reward_funcs
+        functions = as_functions(reward_funcs, reward_processing_classes, args)
+        self.producer_arguments = {name: kwargs.get(name) for name in ("tools", "environment_factory", "rollout_func")}
+        self.producer_arguments |= {"reward_funcs": functions, "token_reward_funcs": self.token_reward_funcs}
+        functions = functions + self.token_reward_funcs
         weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(self.token_reward_funcs)]
         # TRL insists on prompts and rewards, which an open loop brings itself.
         is_open = train_dataset is None and not kwargs.get("environment_factory")
@@ -93,14 +97,14 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTra
         with replaced(args, beta=0.0, sync_ref_model=False, reward_weights=weights):
             super().__init__(model, functions, args, train_dataset, eval_dataset, **kwargs)
         self.train_dataset: Any = None if is_open else self.train_dataset
-        if self.is_sharded:
-            raise ValueError(f"{self._name} runs in one process or under DDP, not under FSDP or DeepSpeed.")
+        self.check_engine(self._name)
         self.beta = args.beta
         self._find_stop_tokens(getattr(self.model.config.get_text_config(), "eos_token_id", None))
         self._check_lengths(context_length(self.model.config))
 
         if args.disable_dropout:
             disable_dropout(self.model)
+        self.skeleton = skeleton(self.model) if self.is_sharded or args.ray_producers else None
         self.is_fast = is_fast(self.model)
         self.tokens_per_pass = args.max_tokens_per_pass or tokens_per_pass(
             self.model.config, self.accelerator.device, bool(args.activation_checkpointing), args.trained_models
@@ -125,8 +129,8 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, BaseTra
     def _set_up_reference(self, ref_model: Any) -> None:
         if self.beta == 0 and (ref_model is not None or self.args.sync_ref_model):
             raise ValueError("With `beta=0` there is no reference, so `ref_model` and `sync_ref_model` have no effect.")
-        if self.args.sync_ref_model and isinstance(self.model, PeftModel):
-            raise ValueError("`sync_ref_model` needs a full model, not an adapter.")
+        if self.args.sync_ref_model and (isinstance(self.model, PeftModel) or self.is_sharded):
+            raise ValueError("`sync_ref_model` needs a full model that is not sharded, and not an adapter.")
         self.reference = Reference(self, ref_model) if self.beta else None
         self.ref_model = self.reference and self.reference.model
         if self.args.sync_ref_model:

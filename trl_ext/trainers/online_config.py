@@ -10,6 +10,8 @@ from .config import BaseConfig, setting
 
 @dataclass
 class OnlineConfig(BaseConfig, trl.GRPOConfig):
+    _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "ray_producer_resources"]  # noqa: RUF012
+
     missing_eos_penalty: float | None = setting(
         None, "Taken off the score of a completion that no stop token ended.", bounds=(0, inf)
     )
@@ -36,6 +38,15 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
     )
     demo_loss_coef: float = setting(0.0, "Weight of the demonstrations' mean negative log-likelihood.", bounds=(0, inf))
 
+    # Ray
+    ray_producers: int = setting(0, "Ray actors that sample and reward while the trainer learns.", bounds=(0, inf))
+    ray_producer_resources: dict | str | None = setting(
+        None, "Ray's options for each producer. By default one CPU, and one GPU if the trainer has one."
+    )
+    max_staleness: int = setting(
+        1, "How many rollouts the producers' weights may lag behind the trainer's.", bounds=(0, inf)
+    )
+
     @property
     def trained_models(self) -> int:
         return 1
@@ -46,8 +57,14 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
             self.activation_checkpointing: bool | None = False
         super().__post_init__()
         need_demos = self.changed("demo_ratio_decay", "demo_advantage", "demo_loss_coef")
+        need_ray = self.changed("ray_producer_resources", "max_staleness")
         self._refuse(
             {
+                f"{need_ray} have no effect without `ray_producers`.": need_ray and not self.ray_producers,
+                "Ray's producers sample by themselves, without vLLM.": self.ray_producers and self.use_vllm,
+                "Each of `ray_producers` needs a prompt in every rollout. Raise `generation_batch_size`.": (
+                    self.generation_batch_size // self.num_generations - self.ray_producers < 0
+                ),
                 f"{need_demos} have no effect without `demo_ratio`.": need_demos and not self.demo_ratio,
                 "With vLLM, `top_k`, `top_p` and `min_p` score only the tokens that it could have sampled, which "
                 "leaves out demonstrations.": (

@@ -62,7 +62,7 @@ class OpenLoop(Scores):
         _check(prompts)
         if self.optimizer is None and (self.args.resume_from_checkpoint or self.is_sharded):
             self._opened()
-        with self.clock.running("sampling"):
+        with self.clock.running("sampling"), self._whole_policy():
             sampled, *_ = self._generate_single_turn(*self._tokenize_prompts(list(prompts)), 1)
         completions = [Completion(text) for text in self._tokenizer.batch_decode(sampled, skip_special_tokens=True)]
         for completion, ids in zip(completions, sampled, strict=True):

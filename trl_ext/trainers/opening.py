@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from ..models.base import ModelWithValueHead
 from ..models.loading import find_file, hub_options, is_adapter, load_model
+from ..models.sharding import unpartitioned_loading
 from .base import prepare_layers
 
 
@@ -52,12 +53,12 @@ def loading_options(args: Any, other_model: bool = False) -> dict[str, Any]:
 
 def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_model) -> Any:
     """A reference, critic or teacher from an id, path or model. It must share the policy's token ids."""
-    model = (
-        load(source, **loading_options(trainer.args, other_model=True)) if isinstance(source, str | Path) else source
-    )
+    with unpartitioned_loading():
+        is_name = isinstance(source, str | Path)
+        model = load(source, **loading_options(trainer.args, other_model=True)) if is_name else source
     prepare_layers(model.pretrained_model if isinstance(model, ModelWithValueHead) else model, trainer)
     ours = trainer._tokenizer.get_vocab()
-    origin = str(source) if isinstance(source, str | Path) else model.config.name_or_path
+    origin = str(source) if is_name else model.config.name_or_path
     if origin and origin != trainer.model.config.name_or_path and (theirs := _vocabulary(origin, trainer.args)):
         for token, index in theirs.items():
             if ours.get(token, index) != index or (token not in ours and index < trainer._tokenizer.vocab_size):

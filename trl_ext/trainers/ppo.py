@@ -137,7 +137,7 @@ class PPOTrainer(CriticUpdates):
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         if self._stopped_early or self._is_warming_up:
-            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+            return torch.zeros((), device=self.accelerator.device)
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def _pass_loss(self, model: Any, part: Batch, share: float) -> Tensor:

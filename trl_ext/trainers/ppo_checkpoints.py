@@ -37,7 +37,7 @@ class PPOCheckpoints(OnlineTrainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         super()._save(output_dir, state_dict)
-        if self.critic and self.args.should_save:
+        if self.critic:
             self.critic.save_weights(output_dir or self.args.output_dir)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
@@ -50,7 +50,7 @@ class PPOCheckpoints(OnlineTrainer):
             super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_state(self, folder: Path) -> dict[str, Any]:
-        if self.critic and self.args.should_save:
+        if self.critic:
             self.critic.save_optimizer(folder)
         return super()._save_state(folder) | {"beta": self.beta, "stopped_early": self._stopped_early}
 
@@ -62,10 +62,10 @@ class PPOCheckpoints(OnlineTrainer):
             self.beta = state["beta"]
         self._stopped_early = state["stopped_early"]
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        if self.critic:
-            self.critic.load_weights(resume_from_checkpoint)
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if self.critic:  # here, since this is called under every engine
+            self.critic.load_weights(checkpoint)
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
         super()._load_best_model()

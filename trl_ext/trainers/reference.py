@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from trl.trainer.utils import add_fused_lm_head
 
-from ..models.backbone import without_peft
+from ..models.backbone import backbone_of, without_peft
 from ..models.preparation import freeze, twin
+from ..models.sharding import from_rank_0, shard, whole
 from ..rollout.scoring import add_fast_scoring, is_fast
 from .opening import open_companion
 
@@ -19,11 +19,22 @@ _FILE = "reference.safetensors"
 def frozen_companion(source: Any, trainer: Any, argument: str, stays_fixed: bool = True) -> Any:
     """`source` (an id, path or model) frozen on the trainer's device. The policy's own weights are copied first."""
     model = source if source is trainer.model else open_companion(source, trainer, argument)
+    if trainer.is_sharded:
+        return _sharded(twin(model, share_frozen=False), trainer)
     if set(model.parameters()) & set(trainer.model.parameters()):
         model = twin(model, share_frozen=stays_fixed)
     can_round = stays_fixed and model is not source and is_fast(model) and not isinstance(model, PeftModel)
-    is_bf16 = trainer.accelerator.mixed_precision == "bf16"
-    return freeze(model, torch.bfloat16 if can_round and is_bf16 else None).to(trainer.accelerator.device)
+    return freeze(model, trainer.compute_dtype if can_round else None).to(trainer.accelerator.device)
+
+
+def _sharded(model: Any, trainer: Any) -> Any:
+    """Whichever engine the policy has, FSDP2 spreads the backbone. The output layer stays whole."""
+    device = trainer.accelerator.device
+    for weight in model.parameters():  # not buffers, such as rotary frequencies
+        weight.data = weight.data.to(trainer.compute_dtype or weight.dtype)
+    shard(backbone_of(freeze(model, None)), device)
+    from_rank_0(model, device)
+    return model
 
 
 class Reference:
@@ -35,16 +46,19 @@ class Reference:
         add_fused_lm_head(without_peft(self.model), args.temperature, args.cast_lm_head_to_fp32)
         add_fast_scoring(self.model, args.temperature, cast_lm_head_to_fp32=args.cast_lm_head_to_fp32)
         # What came from the policy cannot be rebuilt on a resume, so checkpoints carry it.
-        shared = set(policy.parameters())
-        own = {name: weight for name, weight in self.model.named_parameters() if weight not in shared}
-        self._saved_weights = own if given is None or args.sync_ref_model else {}
+        trained = {
+            name
+            for name, weight in policy.named_parameters(remove_duplicate=False)
+            if weight.requires_grad and given is None
+        }
+        self._saved = {name for name, _ in self.model.named_parameters() if name in trained or args.sync_ref_model}
         self._should_save = args.should_save
 
     def save(self, folder: Path) -> None:
-        if self._saved_weights and self._should_save:
-            save_file({name: weight.contiguous() for name, weight in self._saved_weights.items()}, folder / _FILE)
+        gathered = ((name, whole(weight)) for name, weight in self.model.named_parameters() if name in self._saved)
+        if weights := {name: weight.cpu().contiguous() for name, weight in gathered if self._should_save}:
+            save_file(weights, folder / _FILE)
 
     def load(self, folder: Path) -> None:
-        if self._saved_weights and (folder / _FILE).exists():
-            for name, saved in load_file(folder / _FILE).items():
-                self._saved_weights[name].data.copy_(saved)
+        if self._saved and (folder / _FILE).exists():
+            self.model.load_state_dict(load_file(folder / _FILE), strict=False)

@@ -1,5 +1,8 @@
 """How PPO and GRPO sample and score tokens."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..models.backbone import without_peft
+from ..models.sharding import filled
 from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
 from ..rollout.sampling import can_sample, sample
@@ -25,6 +29,8 @@ class FastSampling(trl.GRPOTrainer):
     is_fast: bool
     positions: int
     tokens_per_pass: int
+    skeleton: Any  # the policy as it was before any engine wrapped it, without weights
+    _gathered: Any = None
 
     def _find_stop_tokens(self, declared: int | list[int] | None) -> None:
         """Add to TRL's stop tokens those that the model's config `declared`, and those of `generation_kwargs`."""
@@ -45,10 +51,33 @@ class FastSampling(trl.GRPOTrainer):
                     "`generation_batch_size` or `per_device_train_batch_size`, or raise `num_generations`."
                 )
             return super().get_train_dataloader()
-        # A stream that never ends has no epochs, whose length a resumed run could not know.
-        endless = (dataset.shuffle(seed=self.args.seed) if self.shuffle_dataset else dataset).repeat(None)
-        with replaced(self, train_dataset=endless, shuffle_dataset=False):
+        with replaced(self, train_dataset=self._endless(dataset), shuffle_dataset=False):
             return super().get_train_dataloader()
+
+    def _endless(self, stream: IterableDataset) -> IterableDataset:
+        """A stream that never ends has no epochs, whose length a resumed run could not know."""
+        return (stream.shuffle(seed=self.args.seed) if self.shuffle_dataset else stream).repeat(None)
+
+    @property
+    def _has_spread_weights(self) -> bool:
+        return self.is_fsdp_enabled or self._dist.is_zero3
+
+    @contextmanager
+    def _whole_policy(self) -> Iterator[None]:
+        """Gather a sharded policy once for all turns, in which ranks may then take different numbers of steps."""
+        if not (self._has_spread_weights and self.args.ds3_gather_for_generation) or self.use_vllm or self.rollout_func:
+            yield
+            return
+        with (
+            filled(self.skeleton, self.model, self.accelerator.device, self.compute_dtype) as policy,
+            replaced(self, _gathered=policy),
+            replaced(policy, generate=partial(policy.generate, synced_gpus=False)),
+        ):
+            yield
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        with self._whole_policy():
+            return super()._generate(prompts)
 
     def _tokenize_prompts(self, prompts: list[Any], places: list[str] | None = None) -> Any:
         prompt_ids, images = super()._tokenize_prompts(prompts)
@@ -64,20 +93,24 @@ class FastSampling(trl.GRPOTrainer):
         return prompt_ids, images
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
-        lm = without_peft(self.model)
-        was_training = self.model.training
-        self.model.eval()
+        policy = self._gathered or self.model
+        lm, was_training = without_peft(policy), policy.training
+        is_whole = self._gathered or not self._has_spread_weights
+        policy.eval()
         try:
             with self.clock.phase("sampling"):
-                if self.is_fast and not self.use_vllm and can_sample(self.generation_kwargs):
+                if self.is_fast and is_whole and not self.use_vllm and can_sample(self.generation_kwargs):
                     with self.accelerator.autocast():
                         room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
                         return sample(lm, prompt_ids, self.generation_kwargs, room, precise), None, None
                 # `generate` would take each setting that the trainer leaves unset from the model's own config.
-                with replaced(lm, generation_config=GenerationConfig()):
+                with (
+                    replaced(lm, generation_config=GenerationConfig()),
+                    replaced(self, model_wrapped=self._gathered or self.model_wrapped),
+                ):
                     return super()._generate_single_turn(prompt_ids, images, num_generations)
         finally:
-            self.model.train(was_training)
+            policy.train(was_training)
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, **kwargs: Any

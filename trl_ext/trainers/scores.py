@@ -26,7 +26,9 @@ class Scores(Demonstrations):
         for function in self.reward_funcs:
             if isinstance(function, ModelReward):
                 function.model.to(self.accelerator.device)
-                function.autocast = self.accelerator.autocast
+                function.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
+                    self.accelerator.mixed_precision
+                )
         self.reward_stats = RunningMeanStd()
 
     def _calculate_rewards(

@@ -37,10 +37,10 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         if teacher_model is None and (args.kd_coef or args.kd_temperature != 1 or args.kd_divergence != "forward_kl"):
             raise ValueError("The `kd_*` settings have no effect without a `teacher_model`.")
         super().__init__(open_policy(model, args, kwargs), args, *rest, **kwargs)
-        if not self.is_sharded:
+        if teacher_model is not None:
+            self.check_engine("Distillation")
+        if self.has_known_engine:
             add_fast_scoring(self.model, outputs=("log_probs", "entropy", "is_top1"))
-        elif teacher_model is not None:
-            raise ValueError("Distillation runs in one process or under DDP, not under FSDP or DeepSpeed.")
         self.critical_ids = [self._token_id(token) for token in args.critical_tokens or []]
         self.kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
         has_other_loss = args.loss_type != "nll" or args.label_smoothing_factor or self.compute_loss_func
@@ -52,7 +52,7 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             )
         self.teacher = None if teacher_model is None else Teacher(teacher_model, self)
         if self.teacher:
-            check_head(self.model)
+            check_head(self.model, self.is_sharded)
         self._means = {"train": Means(), "eval": Means()}
 
     def _token_id(self, token: str | int) -> int:

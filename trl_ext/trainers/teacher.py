@@ -25,7 +25,7 @@ class Teacher:
         self._function, self.model = source, None
         if isinstance(source, str | Path | PreTrainedModel | PeftModel):
             self.model = frozen_companion(source, trainer, "teacher_model")
-            check_head(self.model)
+            check_head(self.model, trainer.is_sharded)
         elif not callable(source):
             raise TypeError(f"`teacher_model` must be an id, a path, a model or a function, not {type(source)}.")
 
@@ -64,10 +64,14 @@ class Teacher:
 
 
 @torch.no_grad()
-def check_head(model: PreTrainedModel | PeftModel) -> None:
+def check_head(model: PreTrainedModel | PeftModel, is_sharded: bool) -> None:
     """Distillation applies a model's output layer itself, so check that for an architecture that no test covers."""
     if is_fast(model):
         return
+    if is_sharded:
+        raise ValueError(
+            f"Under FSDP or DeepSpeed, distillation needs models on the fast path, not {type(model).__name__}."
+        )
     head, was_training = LMHead.of(without_peft(model)), model.training
     ids = torch.arange(4, device=model.device)[None]
     hidden = backbone_of(model.eval())(input_ids=ids).last_hidden_state

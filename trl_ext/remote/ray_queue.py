@@ -1,0 +1,74 @@
+"""The learner's side of the producers: rollouts are ordered ahead of time, and taken in order."""
+
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import ray
+from torch import Tensor
+
+from ..trainers.given import Sample
+from .ray_producer import SETTINGS, Order, Producer
+
+_RETRIES = 3  # of an order whose producer died
+
+
+@dataclass
+class Rollout:
+    rows: list[dict[str, Any]]
+    samples: list[Sample]
+    metrics: dict[str, float]
+
+
+class RolloutQueue:
+    """Holds at most `max_staleness` + 1 rollouts, made or being made. It lives on rank 0, and its producers with it."""
+
+    def __init__(self, args: Any, skeleton: Any, weights: list[Tensor], arguments: dict[str, Any]) -> None:
+        if not ray.is_initialized():
+            ray.init(include_dashboard=False)
+        resources = {"num_cpus": 1, "num_gpus": int(not args.use_cpu)} | (args.ray_producer_resources or {})
+        actor = ray.remote(Producer).options(
+            max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="DEFAULT", **resources
+        )
+        # A restarted producer is built from these again.
+        self._start = [
+            ray.put(x) for x in (skeleton, weights, {name: getattr(args, name) for name in SETTINGS}, arguments)
+        ]
+        self._producers: list[Any] = [actor.remote(*self._start) for _ in range(args.ray_producers)]
+        self._group_size = args.num_generations
+        self._ordered: deque[tuple[list[dict[str, Any]], list[Any]]] = deque()
+
+    def order(self, orders: list[Order], trained_weights: list[Tensor]) -> None:
+        """Deal out each order's groups among the producers."""
+        weights = ray.put(trained_weights)
+        for order in orders:
+            groups = np.arange(len(order.rows)).reshape(-1, self._group_size)
+            shares = [share.flatten().tolist() for share in np.array_split(groups, len(self._producers))]
+            deliveries = []
+            for index, (producer, share) in enumerate(zip(self._producers, shares, strict=True)):
+                rows, is_demo = ([column[row] for row in share] for column in (order.rows, order.is_demo))
+                seed = int(np.random.SeedSequence([order.seed, index]).generate_state(1)[0])
+                deliveries.append(
+                    producer.produce.remote(replace(order, rows=rows, is_demo=is_demo, seed=seed), weights)
+                )
+            self._ordered.append((order.rows, deliveries))
+
+    def take(self, version: int) -> Rollout:
+        """The oldest rollout, for a learner whose weights have this `version`."""
+        ready = sum(not ray.wait(parts, num_returns=len(parts), timeout=0)[1] for _, parts in self._ordered)
+        (rows, parts), start = self._ordered.popleft(), time.perf_counter()
+        deliveries = ray.get(parts)
+        logged = defaultdict(list)
+        for delivery in deliveries:
+            for name, value in (delivery.metrics | {"ray/staleness": version - delivery.version}).items():
+                logged[name].append(value)
+        metrics = {name: fmean(values) for name, values in logged.items()}
+        metrics |= {"ray/queue_depth": ready, "ray/learner_idle": time.perf_counter() - start}
+        return Rollout(rows, [sample for delivery in deliveries for sample in delivery.samples], metrics)
+
+    def close(self) -> None:
+        for producer in self._producers:
+            ray.kill(producer)
