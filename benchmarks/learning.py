@@ -16,8 +16,8 @@ from run import HERE, figures, peer_variables, table_row
 RUNS = HERE / ".cache/runs.jsonl"
 TUNING_SEED, SEEDS = 100, (0, 1, 2)
 METHODS = ("PPO", "TRL 1.12", "GRPO")
-ROLLOUTS = {"sentiment": 24, "sorting": 240, "counting": 60}
-EVALUATIONS = {"sentiment": 2, "sorting": 6, "counting": 6}
+ROLLOUTS = {"sentiment": 24, "sorting": 240, "counting": 60, "walking": 60}
+EVALUATIONS = {"sentiment": 2, "sorting": 6, "counting": 6, "walking": 6}
 MOST_KL = 6  # on sentiment
 
 
@@ -33,7 +33,7 @@ def grid(task, method):
         tried = [(5e-5, 2), (1e-4, 1), (2e-4, 1)]
     else:
         own = {"beta": 0.0} | ({"num_generations": 8} if method == "GRPO" else {})
-        tried = [(rate, epochs) for rate in (1e-4, 3e-4, 1e-3) for epochs in (1, 2)]
+        tried = [(1e-4, 2), (3e-4, 1), (3e-4, 2), (1e-3, 1)]
     return [own | {"learning_rate": rate, "num_iterations": epochs} for rate, epochs in tried]
 
 

@@ -11,6 +11,7 @@ os.environ.update(
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     TRL_EXPERIMENTAL_SILENCE="1",
     OMP_NUM_THREADS="1",
+    TINKER_TELEMETRY="0",
 )
 
 import pytest

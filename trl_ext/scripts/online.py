@@ -4,6 +4,7 @@ import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 from rich.console import Console
@@ -47,6 +48,8 @@ class OnlineArguments(ScriptArguments):
     reward_label: str | None = setting(None, "The classifier's label whose probability is the reward.")
     ref_model_name_or_path: str | None = setting(None, "The reference for the KL. By default, the starting policy.")
     ray_learners: int = setting(0, "Train on this many Ray Train workers, which resume if one dies.")
+    tinker: bool = setting(False, "Train a LoRA policy on a Tinker service. TINKER_API_KEY holds the key.")
+    tinker_deadline: float = setting(600, "Seconds that a call to the Tinker service may take.")
     eval_metrics: list[str] | None = setting(None, "Names or paths of `evaluate` metrics to report in evaluation.")
     reference_column: str | None = setting(
         None, "What metrics (`reference`) and `think_answer` (`answer`) compare with."
@@ -62,17 +65,21 @@ class PPOArguments(OnlineArguments):
 @dataclass
 class _Where:
     ray_learners: int = 0
+    tinker: bool = False
     output_dir: str | None = None
 
 
 def ppo(argv: list[str] | None = None) -> None:
-    launch(lambda flags: build_ppo(Run.parse(PPOArguments, PPOConfig, flags, _PPO_DIR, SENTIMENT_PPO)), argv, _PPO_DIR)
+    def build(flags: list[str]) -> PPOTrainer:
+        defaults = SENTIMENT_PPO | ({"critic": "separate", "value_learning_rate": None} if Run.peek(_Where, flags).tinker else {})
+        return build_ppo(Run.parse(PPOArguments, PPOConfig, flags, _PPO_DIR, defaults))
+
+    launch(build, argv, _PPO_DIR)
 
 
 def grpo(argv: list[str] | None = None) -> None:
     def build(flags: list[str]) -> GRPOTrainer:
-        run = Run.parse(OnlineArguments, GRPOConfig, flags, _GRPO_DIR, SENTIMENT_GRPO)
-        return GRPOTrainer(**_online_arguments(run, review_openings))
+        return _build(GRPOTrainer, Run.parse(OnlineArguments, GRPOConfig, flags, _GRPO_DIR, SENTIMENT_GRPO), review_openings)
 
     launch(build, argv, _GRPO_DIR)
 
@@ -94,19 +101,26 @@ def launch(build: Callable[[list[str]], Any], argv: list[str] | None, output_dir
 
 
 def build_ppo(run: Run, embedded: Any = review_openings) -> PPOTrainer:
-    return PPOTrainer(
-        **_online_arguments(run, embedded),
-        value_model=run.script.value_model_name_or_path,
-        token_reward_funcs=[load_function(name, run.script) for name in run.script.token_reward_funcs or []],
+    token_reward_funcs = [load_function(name, run.script) for name in run.script.token_reward_funcs or []]
+    value_model = run.script.value_model_name_or_path
+    return _build(PPOTrainer, run, embedded, value_model=value_model, token_reward_funcs=token_reward_funcs)
+
+
+def _build(trainer_class: Any, run: Run, embedded: Any, **arguments: Any) -> Any:
+    script = run.script
+    if script.tinker:
+        trainer_class = getattr(import_module("..remote.tinker", __package__), f"Tinker{trainer_class.__name__}")
+        arguments["deadline"] = script.tinker_deadline
+        # The policy is always an adapter there, without the dropout that TRL's flags give one by default.
+        run.model.use_peft = True
+        run.model.lora_dropout *= run.model.lora_dropout != type(run.model).lora_dropout
+    return trainer_class(
+        **run.trainer_arguments(embedded),
+        reward_funcs=load_rewards(script, run.args),
+        ref_model=script.ref_model_name_or_path,
+        eval_metrics=[load_metric(name, script) for name in script.eval_metrics or []],
+        **arguments,
     )
-
-
-def _online_arguments(run: Run, embedded: Any) -> dict[str, Any]:
-    return run.trainer_arguments(embedded) | {
-        "reward_funcs": load_rewards(run.script, run.args),
-        "ref_model": run.script.ref_model_name_or_path,
-        "eval_metrics": [load_metric(name, run.script) for name in run.script.eval_metrics or []],
-    }
 
 
 def train_and_compare(trainer: Any) -> None:

@@ -127,7 +127,10 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
         if self.is_fsdp_enabled:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         else:
-            restore_weights(self.model, resume_from_checkpoint)
+            self._restore_policy(resume_from_checkpoint)
+
+    def _restore_policy(self, checkpoint: str) -> None:
+        restore_weights(self.model, checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         state = json.loads(Path(checkpoint, MANIFEST).read_bytes())["state"]
@@ -139,7 +142,7 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
         if self.is_sharded:
             super()._load_best_model()
         else:
-            restore_weights(self.model, self.state.best_model_checkpoint)
+            self._restore_policy(self.state.best_model_checkpoint)
 
 
 def _checksum(path: Path) -> str:

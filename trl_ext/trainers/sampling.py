@@ -100,9 +100,7 @@ class FastSampling(trl.GRPOTrainer):
         try:
             with self.clock.phase("sampling"):
                 if self.is_fast and is_whole and not self.use_vllm and can_sample(self.generation_kwargs):
-                    with self.accelerator.autocast():
-                        room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
-                        return sample(lm, prompt_ids, self.generation_kwargs, room, precise), None, None
+                    return self._sample(lm, prompt_ids), None, None
                 # `generate` would take each setting that the trainer leaves unset from the model's own config.
                 with (
                     replaced(lm, generation_config=GenerationConfig()),
@@ -111,6 +109,11 @@ class FastSampling(trl.GRPOTrainer):
                     return super()._generate_single_turn(prompt_ids, images, num_generations)
         finally:
             policy.train(was_training)
+
+    def _sample(self, policy: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
+        with self.accelerator.autocast():
+            room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
+            return sample(policy, prompt_ids, self.generation_kwargs, room, precise)
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, **kwargs: Any
