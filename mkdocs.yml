@@ -5,15 +5,37 @@ theme:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            docstring_options: {warnings: false}
 nav:
   - Quick start: index.md
-  - PPO: ppo.md
-  - Critics: critics.md
+  - The command line: cli.md
+  - Coming from TRL's PPO: from_trl.md
+  - Trainers:
+      - PPO: ppo.md
+      - GRPO: grpo.md
+      - SFT and distillation: sft.md
+      - DPO: dpo.md
   - Rewards: rewards.md
-  - Metrics and evaluation: metrics.md
+  - Critics: critics.md
+  - Demonstrations: demonstrations.md
+  - Tools, environments and images: turns.md
+  - Your own loop and algorithm: open_loop.md
+  - Reading the metrics: metrics.md
   - Saving and resuming: checkpoints.md
-  - GRPO: grpo.md
-  - SFT and distillation: sft.md
-  - DPO: dpo.md
+  - Scaling: scaling.md
+  - Tinker: tinker.md
   - How it works: architecture.md
-  - Benchmarks: benchmarks.md
+  - Benchmarks:
+      - Speed and memory: benchmarks.md
+      - Learning: learning.md
+  - API reference: api.md

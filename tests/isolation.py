@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 
@@ -23,6 +24,12 @@ def run(*command, timeout=420, **variables):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-12000:]
     return done.stdout
+
+
+def for_ray(home):
+    """Variables that keep Ray from asking cloud metadata, or a public address, where it is."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    return {"HOME": str(home), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def bring_up(device, address=None):

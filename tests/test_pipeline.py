@@ -56,6 +56,16 @@ def test_each_example_runs_on_its_embedded_data(name, model_path, monkeypatch, c
     )
 
 
+@pytest.mark.parametrize("gsm8k", [False, True])
+def test_the_maths_example_runs_on_sums_and_on_a_file_like_gsm8k(gsm8k, model_path, monkeypatch):
+    problems = [{"question": "a b", "answer": "c <<1+1=2>> d " * length + "\n#### 2"} for length in (1, 30)]
+    Path("problems.jsonl").write_text("\n".join(map(json.dumps, problems * 10)))
+    flags = f"--model_name_or_path {model_path} --max_steps 2 --logging_steps 1 --max_completion_length 20"
+    run_example("ppo_math", flags + " --gsm8k problems.jsonl" * gsm8k, monkeypatch)
+    first = json.loads(Path("outputs/ppo_math/trainer_state.json").read_text())["log_history"][1]
+    assert 0.3 < first["demo/ratio"] < 0.7 if gsm8k else first["demo/ratio"] == 0.75
+
+
 def test_yaml_and_flags_switch_the_model_dataset_and_reward(model_path, monkeypatch, capsys):
     tiny.dataset([f"[bold] {prompt}" for prompt in tiny.PROMPTS], bonus=[3] * 8).to_json("prompts.jsonl")
     Path("rewards.py").write_text("def paid(bonus, **kwargs):\n    return bonus\n")

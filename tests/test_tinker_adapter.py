@@ -37,7 +37,9 @@ def test_the_core_imports_neither_tinker_nor_ray():
 
 
 def test_lora_targets_are_taken_in_whole_groups():
-    options = lora_options(LoraConfig(r=4, lora_alpha=32, target_modules=["gate_proj", "up_proj", "down_proj", "lm_head"]))
+    options = lora_options(
+        LoraConfig(r=4, lora_alpha=32, target_modules=["gate_proj", "up_proj", "down_proj", "lm_head"])
+    )
     assert options == {"rank": 4, "train_attn": False, "train_mlp": True, "train_unembed": True}
     for change, message in [({"target_modules": ["q_proj"]}, "whole groups"), ({"use_dora": True}, "use_dora")]:
         with pytest.raises(ValueError, match=message):
@@ -45,7 +47,8 @@ def test_lora_targets_are_taken_in_whole_groups():
 
 
 @pytest.mark.parametrize(
-    "setting", [{"temperature": 0.7}, {"entropy_coef": 0.1}, {"max_approx_kl": 0.1}, {"optim": "sgd"}, {"critic": "shared"}]
+    "setting",
+    [{"temperature": 0.7}, {"entropy_coef": 0.1}, {"max_approx_kl": 0.1}, {"optim": "sgd"}, {"critic": "shared"}],
 )
 def test_what_the_service_cannot_do_is_refused(setting, silent_server):
     with pytest.raises(ValueError, match=next(iter(setting))):

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-import tiny
 import tinker
+import tiny
 import torch
 from peft import LoraConfig
 from tiny import PROMPTS, logged, rollouts, solo_logps, trained
@@ -49,7 +49,7 @@ def test_the_reward_rises(settings):
     trainer = trained(build(**steps | settings, learning_rate=3e-3))
     rewards = logged(trainer, "reward")
     print("first and last four rewards:", sum(rewards[:4]) / 4, sum(rewards[-4:]) / 4)
-    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.2 and logged(trainer, "tokens_per_second")
+    assert sum(rewards[-4:]) > 2.5 * sum(rewards[:4]) > 0 and logged(trainer, "tokens_per_second")
 
 
 def test_it_sends_the_local_trainers_advantages_and_settings(monkeypatch):
@@ -109,7 +109,9 @@ def test_a_killed_client_resumes_to_the_same_run():
     )
     Path("prompts.txt").write_text("\n".join(PROMPTS * 2))
     flags = f"--model_name_or_path {MODEL} --value_model_name_or_path {tiny.save(tiny.model(), 'critic')} --lora_r 4 "
-    flags += "--dataset_name prompts.txt --reward_funcs rewards.py:score --max_steps 8 --save_steps 3 --logging_steps 1 "
+    flags += (
+        "--dataset_name prompts.txt --reward_funcs rewards.py:score --max_steps 8 --save_steps 3 --logging_steps 1 "
+    )
     flags += "--max_completion_length 6 --learning_rate 0.01 --bf16 false --output_dir"
     killed = subprocess.run([sys.executable, EXAMPLE, *flags.split(), "cut"], env=os.environ | {"DIE_AT": "4"})
     assert killed.returncode == -9

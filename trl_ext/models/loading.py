@@ -46,6 +46,6 @@ def restore_weights(model: PreTrainedModel | PeftModel, folder: str | Path) -> N
         model.load_adapter(str(folder), model.active_adapter, is_trainable=True)
     else:
         # Files may name and split weights otherwise than the model does (MoE experts); `from_pretrained` converts them.
-        architecture = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
+        architecture: Any = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
         with unpartitioned_loading():
             model.load_state_dict(architecture.from_pretrained(folder, dtype=model.dtype).state_dict())

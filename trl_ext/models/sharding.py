@@ -24,7 +24,8 @@ def unpartitioned_loading() -> AbstractContextManager[None]:
 def whole(weight: Tensor, exact: bool = False) -> Tensor:
     """All of `weight`, on every rank. With `exact`, DeepSpeed's float32 original and not its rounded working copy."""
     if isinstance(weight, DTensor):
-        return weight.detach().to(weight.device_mesh.device_type).full_tensor()
+        on_device: Any = weight.detach().to(weight.device_mesh.device_type)
+        return on_device.full_tensor()
     if exact and weight.requires_grad and (hasattr(weight, "_z3_optimizer") or hasattr(weight, "_hp_mapping")):
         return import_module("deepspeed.utils").safe_get_full_fp32_param(weight).detach().clone()
     if hasattr(weight, "ds_id"):

@@ -63,7 +63,12 @@ class Producer:
         for empty, weight in zip(plain_weights(skeleton), weights, strict=True):
             empty.data = weight.clone()
         self._folder = tempfile.TemporaryDirectory()
-        sampling_only = {"critic": "none", "beta": 0.0, "num_iterations": 1, "reward_normalization": "none"}
+        sampling_only: dict[str, Any] = {
+            "critic": "none",
+            "beta": 0.0,
+            "num_iterations": 1,
+            "reward_normalization": "none",
+        }
         sampling_only |= {"max_steps": 1, "per_device_train_batch_size": settings["num_generations"]}
         args = PPOConfig(self._folder.name, **settings, **sampling_only)
         self._trainer = _Sampler(skeleton, args=args, **arguments)

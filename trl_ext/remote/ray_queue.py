@@ -49,7 +49,7 @@ class RolloutQueue:
             shares = [share.flatten().tolist() for share in np.array_split(groups, len(self._producers))]
             deliveries = []
             for index, (producer, share) in enumerate(zip(self._producers, shares, strict=True)):
-                rows, is_demo = ([column[row] for row in share] for column in (order.rows, order.is_demo))
+                rows, is_demo = [order.rows[row] for row in share], [order.is_demo[row] for row in share]
                 seed = int(np.random.SeedSequence([order.seed, index]).generate_state(1)[0])
                 deliveries.append(
                     producer.produce.remote(replace(order, rows=rows, is_demo=is_demo, seed=seed), weights)

@@ -35,7 +35,13 @@ _NOT_HONOURED = """
     entropy_coef use_adaptive_entropy top_entropy_quantile max_approx_kl ratio_threshold sync_ref_model use_vllm
     ray_producers push_to_hub optim_args
 """.split()  # noqa: SIM905
-_NOT_THE_PLAIN_SURROGATE = ("loss_type", "importance_sampling_level", "delta", "off_policy_mask_threshold", "demo_loss_coef")
+_NOT_THE_PLAIN_SURROGATE = (
+    "loss_type",
+    "importance_sampling_level",
+    "delta",
+    "off_policy_mask_threshold",
+    "demo_loss_coef",
+)
 
 
 class TinkerTrainer(OnlineTrainer):
@@ -69,7 +75,9 @@ class TinkerTrainer(OnlineTrainer):
         self.service = Service(model, ref_model or model, lora_options(peft_config), args.seed, deadline)
         tokenizer = processing_class or AutoTokenizer.from_pretrained(model, trust_remote_code=args.trust_remote_code)
         with replaced(args, model_init_kwargs=None):
-            super().__init__(_stand_in(model, args), reward_funcs, args, train_dataset, eval_dataset, tokenizer, **kwargs)
+            super().__init__(
+                _stand_in(model, args), reward_funcs, args, train_dataset, eval_dataset, tokenizer, **kwargs
+            )
         self.model.forward = partial(self._forward, False)
         self._sampled: dict[tuple[int, ...], list[float]] = {}  # the sampler's log-probs, by prompt plus completion
         self._trained_logps: list[Tensor] | None = None
@@ -159,7 +167,11 @@ class TinkerTrainer(OnlineTrainer):
     # Saving and resuming
 
     def _identity(self) -> dict[str, Any]:
-        return super()._identity() | {"engine": "Tinker", "base model": self.service.model, "adapter": self.service.lora}
+        return super()._identity() | {
+            "engine": "Tinker",
+            "base model": self.service.model,
+            "adapter": self.service.lora,
+        }
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         record = {"format_version": FORMAT_VERSION, "base_model": self.service.model, **self.service.save()}
@@ -211,7 +223,7 @@ def _refuse_what_the_service_lacks(args: Any, trainer_kwargs: dict[str, Any]) ->
 
 
 def _stand_in(name: str, args: Any) -> GPT2LMHeadModel:
-    """A model of width 1 with the policy's vocabulary, positions and stop tokens. The schedule runs on its optimiser."""
+    """A model of width 1 with the policy's vocabulary, positions and stop tokens, for the schedule to run on."""
     config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code).get_text_config()
     sizes = {"vocab_size": config.vocab_size, "n_positions": min(context_length(config), 2**22)}
     model = GPT2LMHeadModel(

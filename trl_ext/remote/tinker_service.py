@@ -32,7 +32,9 @@ def lora_options(config: LoraConfig | None) -> dict[str, Any]:
     config = config or LoraConfig(r=32, lora_alpha=_ALPHA)
     plain = LoraConfig(r=config.r, lora_alpha=_ALPHA, target_modules=config.target_modules, task_type=config.task_type)
     if other := [name for name, value in plain.to_dict().items() if config.to_dict().get(name) != value]:
-        raise ValueError(f"The service's LoRA has `lora_alpha={_ALPHA}` and no other options, so it cannot honour {other}.")
+        raise ValueError(
+            f"The service's LoRA has `lora_alpha={_ALPHA}` and no other options, so it cannot honour {other}."
+        )
     wanted = config.target_modules
     wanted = _TARGETS["train_attn"] | _TARGETS["train_mlp"] if wanted in (None, "all-linear") else set(wanted)
     chosen = {name: modules <= wanted for name, modules in _TARGETS.items()}
@@ -46,20 +48,27 @@ class Service:
 
     def __init__(self, model: str, reference: str, lora: dict[str, Any], seed: int, deadline: float) -> None:
         if not os.environ.get(_KEY):
-            raise ValueError(f"Set {_KEY} to the service's key. A server of your own takes any that begins with `tml-`.")
+            raise ValueError(
+                f"Set {_KEY} to the service's key. A server of your own takes any that begins with `tml-`."
+            )
         self.model, self.lora, self._seed, self._deadline = model, lora, seed, deadline
         self._training: Any = None
         self._sampler: Any = None
         quickly = min(deadline, _SECONDS_TO_CONNECT)
         self._client = self._call("connect", tinker.ServiceClient, quickly)
-        offered = [entry.model_name for entry in self._call("connect", self._client.get_server_capabilities, quickly).supported_models]
+        offered = [
+            entry.model_name
+            for entry in self._call("connect", self._client.get_server_capabilities, quickly).supported_models
+        ]
         for name in (model, reference):
             if name not in offered:
                 raise ValueError(f"The service does not have the model {name}. It has {offered}.")
-        self.reference = self._call("open the reference", lambda: self._client.create_sampling_client(base_model=reference))
+        self.reference = self._call(
+            "open the reference", lambda: self._client.create_sampling_client(base_model=reference)
+        )
 
     def _call(self, action: str, call: Callable[[], Any], deadline: float | None = None) -> Any:
-        """Run `call` and wait for the futures it returns, on a thread that can be left behind: the SDK may retry for ever."""
+        """Wait for `call` and its futures on a thread that can be left behind, since the SDK may retry for ever."""
         answer: Future[Any] = Future()
 
         def wait(result: Any) -> Any:
@@ -114,14 +123,19 @@ class Service:
 
     def logps(self, sampler: Any, rows: list[list[int]]) -> list[list[float]]:
         """The log-prob of each token but the first. Some servers put a `None` in front for that one."""
-        answers = self._call("score", lambda: [sampler.compute_logprobs(tinker.ModelInput.from_ints(row)) for row in rows])
+        answers = self._call(
+            "score", lambda: [sampler.compute_logprobs(tinker.ModelInput.from_ints(row)) for row in rows]
+        )
         return [answer[len(answer) + 1 - len(row) :] for answer, row in zip(answers, rows, strict=True)]
 
     def backward_ppo(
         self, rows: list[list[int]], old_logps: list[Tensor], advantages: list[Tensor], low: float, high: float
     ) -> list[Tensor]:
-        """Add the gradient of the summed clipped surrogate. Returns log-probs, which like the inputs skip a row's first token."""
-        data = [_datum(row, logprobs=old, advantages=gain) for row, old, gain in zip(rows, old_logps, advantages, strict=True)]
+        """Add the summed clipped surrogate's gradient, and return log-probs. Tensors skip their row's first token."""
+        data = [
+            _datum(row, logprobs=old, advantages=gain)
+            for row, old, gain in zip(rows, old_logps, advantages, strict=True)
+        ]
         training, clip = self.training, {"clip_low_threshold": low, "clip_high_threshold": high}
         answer = self._call("compute gradients", lambda: training.forward_backward(data, "ppo", clip))
         return [output["logprobs"].to_torch() for output in answer.loss_fn_outputs]
@@ -129,7 +143,9 @@ class Service:
     def backward_custom(self, rows: list[list[int]], loss_of: Callable[[list[Tensor]], Tensor]) -> None:
         """Add the gradient of `loss_of(log-probs)`."""
         training, data = self.training, [_datum(row) for row in rows]
-        self._call("compute gradients", lambda: training.forward_backward_custom(data, lambda _, logps: (loss_of(logps), {})))
+        self._call(
+            "compute gradients", lambda: training.forward_backward_custom(data, lambda _, logps: (loss_of(logps), {}))
+        )
 
     def step(self, **adam: float) -> None:
         training, self._sampler = self.training, None

@@ -71,7 +71,9 @@ class _Where:
 
 def ppo(argv: list[str] | None = None) -> None:
     def build(flags: list[str]) -> PPOTrainer:
-        defaults = SENTIMENT_PPO | ({"critic": "separate", "value_learning_rate": None} if Run.peek(_Where, flags).tinker else {})
+        defaults = SENTIMENT_PPO | (
+            {"critic": "separate", "value_learning_rate": None} if Run.peek(_Where, flags).tinker else {}
+        )
         return build_ppo(Run.parse(PPOArguments, PPOConfig, flags, _PPO_DIR, defaults))
 
     launch(build, argv, _PPO_DIR)
@@ -79,7 +81,9 @@ def ppo(argv: list[str] | None = None) -> None:
 
 def grpo(argv: list[str] | None = None) -> None:
     def build(flags: list[str]) -> GRPOTrainer:
-        return _build(GRPOTrainer, Run.parse(OnlineArguments, GRPOConfig, flags, _GRPO_DIR, SENTIMENT_GRPO), review_openings)
+        return _build(
+            GRPOTrainer, Run.parse(OnlineArguments, GRPOConfig, flags, _GRPO_DIR, SENTIMENT_GRPO), review_openings
+        )
 
     launch(build, argv, _GRPO_DIR)
 

@@ -16,7 +16,7 @@ class Interruptible(Trainer):
     _last_saved_step: int | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        defaults: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
         is_main_thread = threading.current_thread() is threading.main_thread()
         taken = [number for number in defaults if is_main_thread and signal.getsignal(number) == defaults[number]]
         self._signal, self._last_saved_step = 0, None

@@ -37,6 +37,9 @@ class Minibatches(trl.GRPOTrainer):
         """The number of micro-batches that the current rollout has been through."""
         return self._step % (self.args.steps_per_generation * self.num_iterations)
 
+    def _drop_rollout(self) -> None:
+        self._step, self._rollout = 0, None
+
     def _prepare_inputs(self, prompts: Any) -> Batch:
         if not self.model.training:
             return self._generate_and_score_completions(prompts)
@@ -65,15 +68,19 @@ class Minibatches(trl.GRPOTrainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         backward = self.accelerator.backward
+        holding: Any = holding_step(model) if self.is_deepspeed_enabled else nullcontext()
+        # A loss that no weight went into, as in warm-up, has no backward pass.
         with (
             replaced(self.accelerator, backward=lambda loss, **kwargs: loss.grad_fn and backward(loss, **kwargs)),
-            holding_step(model) if self.is_deepspeed_enabled else nullcontext([]) as is_held,
+            holding as is_held,
         ):
             loss = super().training_step(model, inputs, num_items_in_batch)
         if self.accelerator.sync_gradients:
             accepts = self._accepts_update()
-            if is_held:
-                model.step() if accepts else step_without_update(model)
+            if is_held and accepts:
+                model.step()
+            elif is_held:
+                step_without_update(model)
             elif not accepts:
                 model.zero_grad()  # optimisers pass over a weight that has no gradient
         return loss

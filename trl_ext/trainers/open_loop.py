@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack
 from numbers import Integral
 from typing import Any
 
@@ -63,7 +62,8 @@ class OpenLoop(Scores):
         if self.optimizer is None and (self.args.resume_from_checkpoint or self.is_sharded):
             self._opened()
         with self.clock.running("sampling"), self._whole_policy():
-            sampled, *_ = self._generate_single_turn(*self._tokenize_prompts(list(prompts)), 1)
+            prompt_ids, images = self._tokenize_prompts(list(prompts))
+            sampled, *_ = self._generate_single_turn(prompt_ids, images, 1)
         completions = [Completion(text) for text in self._tokenizer.batch_decode(sampled, skip_special_tokens=True)]
         for completion, ids in zip(completions, sampled, strict=True):
             completion.token_ids = ids
@@ -136,21 +136,23 @@ class OpenLoop(Scores):
                 due[name] |= getattr(self.control, name)
             last_call[:] = args, kwargs
 
-        self._step, self._rollout = 0, None
+        self._drop_rollout()
         self.model.train()
-        with ExitStack() as stack:
-            noted: dict[str, list[float]] = defaultdict(list)
-            stack.enter_context(replaced(self, _metrics={"train": noted}, _maybe_log_save_evaluate=put_off))
-            stack.enter_context(replaced(self, **_REWARD_SOURCES))
-            stack.enter_context(self._giving(samples))
+        noted: dict[str, list[float]] = defaultdict(list)
+        with (
+            replaced(self, _metrics={"train": noted}, _maybe_log_save_evaluate=put_off, **_REWARD_SOURCES),
+            self._giving(samples),
+        ):
             self._run_epoch(**loop)
-        self._step, self._rollout = 0, None
-        noted.pop("rewards/tokens/mean", None), noted.pop("rewards/tokens/std", None)
+        self._drop_rollout()
+        # TRL's means by reward function say nothing here that `reward` does not.
+        noted = {name: values for name, values in noted.items() if not name.startswith("rewards/")}
         for name, values in noted.items():
             self._metrics["train"][name] = values if name == "num_tokens" else self._metrics["train"][name] + values
-        vars(self.control).update(due)
+        for name, is_due in due.items():
+            setattr(self.control, name, is_due)
         self._maybe_log_save_evaluate(*last_call[0], **last_call[1])
-        return {name: float(torch.tensor(values).double().nanmean()) for name, values in noted.items()}
+        return {name: float(torch.tensor(values, dtype=torch.float64).nanmean()) for name, values in noted.items()}
 
 
 def _check(prompts: Sequence[Any]) -> None:

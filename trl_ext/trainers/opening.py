@@ -30,7 +30,7 @@ def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
 
 
 def _check_causal(model: Any, options: dict[str, Any]) -> None:
-    reading = {name: options[name] for name in ("trust_remote_code", "subfolder") if name in options}
+    reading: dict[str, Any] = {name: options[name] for name in ("trust_remote_code", "subfolder") if name in options}
     reading |= hub_options(options)
     config = AutoConfig.from_pretrained(model, **reading) if isinstance(model, str) else model.config
     if config.is_encoder_decoder:

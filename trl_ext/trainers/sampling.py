@@ -130,5 +130,5 @@ class FastSampling(trl.GRPOTrainer):
     @torch.no_grad()
     def _policy_logps(self, batch: Batch) -> Tensor:
         extras = {name: batch.get(name) for name in ("images", "sampling_mask")}
-        width = batch["completion_ids"].size(1)
-        return self._get_per_token_logps_and_entropies(self.model, *whole_rows(batch), width, **extras)[0]
+        (ids, mask), width = whole_rows(batch), batch["completion_ids"].size(1)
+        return self._get_per_token_logps_and_entropies(self.model, ids, mask, width, **extras)[0]
