@@ -21,6 +21,9 @@ from trl_ext.remote import tinker as remote
 
 MODEL = os.environ.get("TINKER_TEST_MODEL")
 pytestmark = pytest.mark.skipif(not MODEL, reason="needs the server that tests/with_tinker/run starts")
+needs_the_servers_sdk = pytest.mark.skipif(
+    tinker.__version__ != "0.27.2", reason="the server lacks what later SDKs ask"
+)
 SETTINGS = {"bf16": False, "per_device_train_batch_size": 8, "max_completion_length": 6, "learning_rate": 1e-2}
 SETTINGS |= {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "lr_scheduler_type": "constant"}
 EXAMPLE = Path(__file__).parents[2] / "examples/ppo_tinker.py"
@@ -78,6 +81,7 @@ def test_it_sends_the_local_trainers_advantages_and_settings(monkeypatch):
     assert [adam.learning_rate for (adam,) in steps] == [0, 0.005] and steps[0][0].grad_clip_norm == sum(lengths)
 
 
+@needs_the_servers_sdk
 def test_a_custom_loss_and_a_kl_loss_reach_the_service_with_their_gradient(monkeypatch):
     found = {}
 
@@ -100,7 +104,7 @@ def test_a_custom_loss_and_a_kl_loss_reach_the_service_with_their_gradient(monke
         assert_close(found[(*prompt, *ids[:-1])].grad, expected, atol=5e-3, rtol=0)
 
 
-@pytest.mark.skipif(tinker.__version__ != "0.27.2", reason="this server cannot load a state for later SDKs")
+@needs_the_servers_sdk
 def test_a_killed_client_resumes_to_the_same_run():
     Path("rewards.py").write_text(
         "import os\n\ndef score(completion_ids, trainer_state, **_):\n"
