@@ -30,8 +30,8 @@ def first_half(prompts, completion_ids, **kwargs):
 def cases(ranks):
     """Each builds a trainer from models in the working directory."""
     split = PLAIN | {"per_device_train_batch_size": 4 // ranks, "gradient_accumulation_steps": 2}
-    online = split | {"shuffle_dataset": False, "max_tokens_per_pass": 12, "entropy_coef": 0.1}
-    ppo = online | {"whiten_rewards": True, "kl_target": 0.1, "kl_horizon": 8}
+    online = split | {"shuffle_dataset": False, "max_tokens_per_pass": 12}
+    ppo = online | {"whiten_rewards": True, "entropy_coef": 0.1, "kl_target": 0.1, "kl_horizon": 8}
     given = replay(COMPLETIONS)
     demonstrations = {"data": tiny.dataset(completion=ANSWERS), "demo_ratio": 1.0, "max_completion_length": 8}
     return {
@@ -131,7 +131,8 @@ def use_cpus_as_gpus():
 
 if __name__ == "__main__":
     engine, *names = sys.argv[1:]
-    use_cpus_as_gpus()
+    if engine != "ddp":
+        use_cpus_as_gpus()
     found = {}
     for index, (name, build) in enumerate(cases(2).items()):
         if name in names or not names:
