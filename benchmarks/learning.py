@@ -124,14 +124,26 @@ def race(bf16):
     print(f"\nspeed-up {median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
 
 
+def defaults(bf16):
+    """Our tuned setting on sentiment, with one change at a time."""
+    print("\n| change | reward | KL | explained variance |\n" + table_row(["---"] * 4))
+    for change in ({}, {"value_learning_rate": None}, {"cliprange_value": None}, {"beta": 0.05}):
+        run = learn("sentiment", "PPO", tuned("sentiment", "PPO", bf16) | change, TUNING_SEED, bf16)
+        late = [f"{last_quarter(run, key):.2f}" for key in ("reward", "kl", "explained_variance")]
+        print(table_row([change, *late]), flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=list(ROLLOUTS), help=f"of {[*ROLLOUTS, 'race']}")
+    parser.add_argument("tasks", nargs="*", default=list(ROLLOUTS), help=f"of {[*ROLLOUTS, 'race', 'defaults']}")
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
     arguments = parser.parse_args()
     bf16 = figures("machine.py")["bf16"]
     for task in arguments.tasks:
-        race(bf16) if task == "race" else draw(task, compare(task, arguments.methods, bf16))
+        if task in ROLLOUTS:
+            draw(task, compare(task, arguments.methods, bf16))
+        else:
+            {"race": race, "defaults": defaults}[task](bf16)
 
 
 if __name__ == "__main__":

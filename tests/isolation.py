@@ -1,6 +1,7 @@
 """Runs a command in a network namespace of its own, so that nothing it starts can reach beyond loopback."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,18 @@ UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 
 def is_available():
-    return sys.platform == "linux" and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0
+    return bool(shutil.which("unshare")) and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0
 
 
 def run(*command, timeout=420, **variables):
-    """Raises if `command` fails. Its processes end with it, since they share its process namespace."""
+    """Raises if `command` fails. Its processes end with it, since they share its process namespace.
+
+    Without namespaces it runs as it is, so a test that could reach beyond loopback must check `is_available`.
+    """
     own_processes = ["--pid", "--fork", "--kill-child", "--mount-proc"]
+    isolated = [*UNSHARE, *own_processes, sys.executable, __file__] if is_available() else []
     done = subprocess.run(
-        [*UNSHARE, *own_processes, sys.executable, __file__, *map(str, command)],
+        [*isolated, *map(str, command)],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | variables,
         capture_output=True,
         text=True,

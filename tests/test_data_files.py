@@ -13,6 +13,7 @@ FILES = {
     "rows.csv": CSV,
     "ROWS.CSV": ',,\nPrompt,ANSWER,\nNA,007,\n\n,,\n"Café, or tea?",1.10,\n',
     "semicolons.csv": "prompt;answer\nNA;007\n;\nCafé, or tea?;1.10\n",
+    "spaced.csv": 'prompt , answer \nNA, 007\n"Café, or tea?", 1.10\n',
     "rows.tsv": "prompt\tanswer\nNA\t007\nCafé, or tea?\t1.10\n",
     "rows.jsonl": "\n\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS),
     "rows.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
@@ -56,7 +57,6 @@ def test_an_edited_file_is_read_again_and_a_date_stays_text():
     [
         ("rows.csv", b"prompt\nHello, world\n", r"Line 2 of rows\.csv has 2 cells"),
         ("rows.csv", b"My prompts,\nprompt,answer\na,b\n", "must name each column"),
-        ("rows.csv", b"prompt, answer\na, b\n", "must name each column"),
         ("rows.csv", b"prompt,prompt\na,b\n", "must name each column once"),
         ("rows.csv", b"", "must name each column"),
         ("rows.csv", b"prompt\n", "has no rows"),

@@ -1,5 +1,6 @@
 """Two ranks under each engine, started from the example configs, against one process."""
 
+import socket
 import sys
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from torch.testing import assert_close
 CONFIGS = Path(__file__).parents[1] / "examples/accelerate_configs"
 ON_CPUS = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
 pytestmark = pytest.mark.skipif(
-    torch.accelerator.is_available() or not isolation.is_available(), reason="runs CPU ranks in a Linux namespace"
+    torch.accelerator.is_available() or sys.platform != "linux", reason="runs CPU ranks on Linux"
 )
 
 
@@ -35,11 +36,14 @@ def test_two_ranks_save_what_one_process_does_and_resume_exactly(engine):
     if engine.startswith("zero"):
         pytest.importorskip("deepspeed")
     two_ranks.save_models()
-    launch = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_ip", "127.0.0.1"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ["--main_process_ip", "127.0.0.1", "--main_process_port", free.getsockname()[1]]
+    launch = [sys.executable, "-m", "accelerate.commands.launch", *meeting]
     isolation.run(*launch, *flags(engine), two_ranks.__file__, engine, **ON_CPUS)
     assert_like_one_process()
 
 
+@pytest.mark.skipif(not isolation.is_available(), reason="needs network namespaces")
 def test_two_machines():
     two_ranks.save_models()
     two_nodes = Path(__file__).with_name("two_nodes.py")

@@ -41,7 +41,11 @@ def cases(ranks):
         "shared lora": lambda: tiny.ppo("tied", trainer=lora(), critic="shared", **ppo | demonstrations),
         "own critic": lambda: tiny.ppo("tied", trainer=given | {"value_model": "judge"}, **ppo),
         "one rank has no tokens, and updates are skipped": lambda: tiny.ppo(
-            "model", first_half, trainer=given, **ppo | {"num_iterations": 3, "max_approx_kl": 1e-6, "max_steps": 7}
+            "model",
+            first_half,
+            trainer=given,
+            **ppo | {"num_iterations": 3, "max_approx_kl": 1e-6, "max_steps": 7},
+            lr_scheduler_type="linear",
         ),
         "grpo": lambda: tiny.ppo(
             "model", lambda prompts, **_: [row % 2 for row in range(len(prompts))], kind="GRPO", **online | _GROUPS

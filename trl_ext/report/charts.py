@@ -77,6 +77,8 @@ def _curves(runs: list[RunRecord], key: str, over: str) -> Axes:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=over == "step"))
     if key == "eos_rate":
         axes.set_ylim(-0.03, 1.03)
+    if key == "value/explained_variance":  # one bad rollout may lie far below
+        axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
     return axes
 
 

@@ -14,6 +14,12 @@ _ROUND_TO = {"cpu": 1}
 _ACCELERATOR_ROUND_TO = 128
 
 
+def padding_free_rows(input_ids: Tensor, position_ids: Tensor) -> list[np.ndarray]:
+    """The texts of a batch in which they lie end to end, each with positions from 0."""
+    starts = np.flatnonzero(position_ids.cpu().numpy() == 0)
+    return np.split(input_ids.flatten().cpu().numpy(), starts[1:])
+
+
 def unpadded_rows(input_ids: Tensor, attention_mask: Tensor) -> list[np.ndarray]:
     return [ids[mask] for ids, mask in zip(input_ids.cpu().numpy(), attention_mask.bool().cpu().numpy(), strict=True)]
 

@@ -17,7 +17,7 @@ from ..models.backbone import position_inputs, without_peft
 from ..overrides import replaced
 from .attention import has_fast_path, run_backbone
 from .lm_head import LMHead
-from .packing import Packing, unpadded_rows
+from .packing import Packing, padding_free_rows, unpadded_rows
 
 _FAST_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "output_router_logits"}
 # A padding-free batch also has these, which say nothing that its positions do not.
@@ -67,7 +67,7 @@ def _rows(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor
     counts_from_zero = positions[0] == 0 and ((positions[1:] == 0) | (np.diff(positions) == 1)).all()
     if attention_mask is not None or position_ids.shape != input_ids.shape or not counts_from_zero:
         return None
-    return np.split(input_ids.flatten().cpu().numpy(), np.flatnonzero(positions == 0)[1:])
+    return padding_free_rows(input_ids, position_ids)
 
 
 def add_fast_scoring(

@@ -24,7 +24,7 @@ def text_rows(path: str, column: str) -> Iterator[dict[str, str]]:
     """A row for each line that is not blank."""
     for number, line in enumerate(lines(path), 1):
         if line.strip():
-            yield {column: line.removesuffix("\n"), PLACE: f"Line {number} of {path}"}
+            yield {column: line.rstrip(), PLACE: f"Line {number} of {path}"}
 
 
 def json_rows(path: str) -> Iterator[dict[str, Any]]:
@@ -44,13 +44,14 @@ def table_rows(path: str) -> Iterator[dict[str, str]]:
     first = next((line for line in lines(path) if line.strip(',;\t" \n')), "")
     usual = "\t" if Path(path).suffix.lower() == ".tsv" else ","
     delimiter = max(_DELIMITERS, key=lambda mark: (len(next(csv.reader([first], delimiter=mark), [])), mark == usual))
-    reader = csv.reader(lines(path), delimiter=delimiter, strict=True)
+    # A header with spaces after its separators shows that they are layout, and not part of the cells.
+    reader = csv.reader(lines(path), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in first)
     rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
-        header = next(rows, [])
+        header = [name.strip() for name in next(rows, [])]
         named = [name for name in header if name]
-        if not named or len(set(named)) < len(named) or any(name != name.strip() for name in named):
-            raise ValueError(f"The first line of {path} must name each column once, with no space around it: {header}.")
+        if not named or len(set(named)) < len(named):
+            raise ValueError(f"The first line of {path} must name each column once, not {header}.")
         for cells in rows:
             row = {name: cell for name, cell in zip(header, cells, strict=False) if name}
             unnamed = [cell for index, cell in enumerate(cells) if index >= len(header) or not header[index]]

@@ -26,3 +26,5 @@ def step_without_update(engine: Any) -> None:
     stage_3 = {"_overflow_check_and_loss_scale_update": overflow}
     with replaced(optimizer, **stages_1_and_2, **stage_3, _update_scale=lambda overflow: None):
         engine.step()
+    # As in one process, the schedule moves on and the logged norm is 0.
+    optimizer.overflow, engine._global_grad_norm = False, 0.0

@@ -1,7 +1,7 @@
 """Ctrl-C and SIGTERM end a run at the next step, with a checkpoint."""
 
+import os
 import signal
-import sys
 import threading
 from typing import Any
 
@@ -35,7 +35,8 @@ class Interruptible(Trainer):
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt
         self._signal = number
-        print("\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.", file=sys.stderr)
+        # `print` may not be called while the progress bar is being written.
+        os.write(2, b"\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.\n")
 
     def _maybe_log_save_evaluate(
         self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any

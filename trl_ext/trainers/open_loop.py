@@ -81,6 +81,8 @@ class OpenLoop(Scores):
         loop, args, rows = self._opened(), self.args, len(prompts)
         if self.state.global_step >= self.state.max_steps:
             raise ValueError(f"The run has taken its {args.max_steps} steps. Raise `max_steps`, or leave it unset.")
+        if self.control.should_training_stop:
+            raise ValueError("A callback has stopped the run, as `trainer.control.should_training_stop` shows.")
         self._check_row_counts(rows, len(completions), len(rewards))
         samples = self._samples(list(prompts), completions, rewards)
         accumulated = min(args.gradient_accumulation_steps, rows)

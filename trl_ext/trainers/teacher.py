@@ -14,6 +14,7 @@ from ..losses.lm import IGNORED
 from ..models.backbone import backbone_of, without_peft
 from ..models.cpu_layers import compute_dtype, linear
 from ..rollout.lm_head import LMHead
+from ..rollout.packing import padding_free_rows
 from ..rollout.scoring import is_fast, run_padded
 from .reference import frozen_companion
 
@@ -51,8 +52,7 @@ class Teacher:
         input_ids, mask = inputs["input_ids"], inputs.get("attention_mask")
         if is_packed := mask is None:
             # The function gets ordinary padded rows, so that packed texts cannot see each other.
-            starts = (inputs["position_ids"].flatten() == 0).nonzero()[1:, 0]
-            texts = list(input_ids.flatten().tensor_split(starts.tolist()))
+            texts = [input_ids.new_tensor(text) for text in padding_free_rows(input_ids, inputs["position_ids"])]
             input_ids, mask = pad(texts), pad([torch.ones_like(text) for text in texts])
         output = self._function(input_ids=input_ids, attention_mask=mask)
         logits = getattr(output, "logits", output)
