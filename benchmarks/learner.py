@@ -1,5 +1,6 @@
 """Train one method on one task, and print its curves as a line of JSON. `learning.py` starts this."""
 
+import gc
 import json
 import os
 import sys
@@ -131,6 +132,9 @@ def run(task_name, method, rollouts, settings, seed, bf16, evaluations=0, is_rac
             method, task, policy, watch.score, rollouts, common | settings
         )
         trainer.add_callback(watch)
+        if task_name != "sentiment":
+            # TRL 1.12 collects garbage in each step, which would take most of a tiny model's time.
+            gc.freeze()
         trainer.train()
     if evaluations:
         watch.note_held_out()

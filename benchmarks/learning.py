@@ -125,12 +125,17 @@ def race(bf16):
 
 
 def defaults(bf16):
-    """Our tuned setting on sentiment, with one change at a time."""
+    """Our tuned setting on sentiment, and on counting, with one change at a time."""
     print("\n| change | reward | KL | explained variance |\n" + table_row(["---"] * 4))
     for change in ({}, {"value_learning_rate": None}, {"cliprange_value": None}, {"beta": 0.05}):
         run = learn("sentiment", "PPO", tuned("sentiment", "PPO", bf16) | change, TUNING_SEED, bf16)
         late = [f"{last_quarter(run, key):.2f}" for key in ("reward", "kl", "explained_variance")]
         print(table_row([change, *late]), flush=True)
+    print("\n| change | held-out reward on counting |\n" + table_row(["---"] * 2))
+    for change in ({}, {"lam": 1.0}, {"value_lam": 1.0, "adaptive_lam_alpha": 0.05}, {"critic": "none"}):
+        settings = tuned("counting", "PPO", bf16) | change
+        runs = [learn("counting", "PPO", settings, seed, bf16, evaluations=EVALUATIONS["counting"]) for seed in SEEDS]
+        print(table_row([change, f"{mean(run['held_out'][-1]['reward'] for run in runs):.3f}"]), flush=True)
 
 
 def main():

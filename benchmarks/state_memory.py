@@ -42,9 +42,8 @@ def measure(critic):
         trainer._accepts_update = lambda: peaks.append(live_bytes()) or accepts()
         trainer.train()
     first_kl = tiny.logged(trainer, "objective/kl")[0]
-    trainer.accelerator.print(
-        f"{trainer.accelerator.mixed_precision}, critic={critic}: {max(peaks) / parameters:.1f} bytes a parameter, first KL {first_kl:.4f}"
-    )
+    found = f"{max(peaks) / parameters:.1f} bytes a parameter, first KL {first_kl:.4f}"
+    trainer.accelerator.print(f"{trainer.accelerator.mixed_precision}, critic={critic}: {found}")
 
 
 if __name__ == "__main__":

@@ -60,6 +60,17 @@ def stale_samples_carry_the_log_probs_of_the_policy_that_sampled():
         assert_close(batch["old_per_token_logps"][0, : len(completion)], expected, atol=1e-5, rtol=0)
 
 
+def environments_run_on_the_producers():
+    from test_turns_and_images import Desk, byte_tokenizer, qwen2_5_chat_template
+
+    tokenizer = byte_tokenizer(qwen2_5_chat_template, "<|im_start|>")
+    policy = tiny.model(vocab_size=len(tokenizer), max_position_embeddings=2048)
+    data = tiny.dataset([[{"role": "user", "content": "Twice?"}]] * 4)
+    arguments = {"environment_factory": Desk, "processing_class": tokenizer}
+    trainer = trained(ppo(policy, data=data, trainer=arguments, ray_producers=1))
+    assert logged(trainer, "tools/call_frequency") == logged(trainer, "rewards/Desk/mean") == [0, 0]
+
+
 def die_once(name):
     if not Path(name).exists():
         Path(name).touch()
@@ -118,4 +129,5 @@ def the_command_names_bad_input():
 
 if __name__ == "__main__":
     ray.init(address="local", num_cpus=4, include_dashboard=False, _node_ip_address="127.0.0.1")
-    globals()[sys.argv[1]]()
+    for scenario in sys.argv[1:]:
+        globals()[scenario]()

@@ -11,11 +11,13 @@ pytestmark = pytest.mark.skipif(not isolation.is_available(), reason="runs Ray i
     "scenario",
     [
         "without_staleness_it_matches_local_training",
-        "stale_samples_carry_the_log_probs_of_the_policy_that_sampled",
+        "stale_samples_carry_the_log_probs_of_the_policy_that_sampled environments_run_on_the_producers",
         "it_learns_through_the_deaths_of_a_producer_and_a_learner",
         "the_command_names_bad_input",
     ],
 )
 def test_on_ray(scenario, tmp_path):
     here = Path(__file__).parent
-    isolation.run(sys.executable, here / "on_ray.py", scenario, PYTHONPATH=str(here), **isolation.for_ray(tmp_path))
+    isolation.run(
+        sys.executable, here / "on_ray.py", *scenario.split(), PYTHONPATH=str(here), **isolation.for_ray(tmp_path)
+    )

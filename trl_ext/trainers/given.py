@@ -43,7 +43,7 @@ class GivenRollouts(FastSampling):
         rollout = {
             "prompt_ids": [sample.prompt_ids for sample in samples],
             "completion_ids": [sample.completion_ids for sample in samples],
-            "logprobs": [[None] * len(sample.completion_ids) for sample in samples] if self.use_vllm else None,
+            "logprobs": None,
             "env_mask": [sample.tool_mask for sample in samples] if samples[0].tool_mask else None,
         }
         with replaced(
