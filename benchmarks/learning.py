@@ -34,6 +34,7 @@ def grid(task, method):
     else:
         own = {"beta": 0.0} | ({"num_generations": 8} if method == "GRPO" else {})
         tried = [(1e-4, 2), (3e-4, 1), (3e-4, 2), (1e-3, 1)]
+    own |= {"lam": 0.95} if method == "PPO" else {}  # as the peer has it
     return [own | {"learning_rate": rate, "num_iterations": epochs} for rate, epochs in tried]
 
 
@@ -125,17 +126,24 @@ def race(bf16):
 
 
 def defaults(bf16):
-    """Our tuned setting on sentiment, and on counting, with one change at a time."""
-    print("\n| change | reward | KL | explained variance |\n" + table_row(["---"] * 4))
-    for change in ({}, {"value_learning_rate": None}, {"cliprange_value": None}, {"beta": 0.05}):
+    """Our tuned settings with one change at a time: on sentiment's tuning seed, and on three seeds of the other tasks."""
+    print("\n| change on sentiment | reward | KL | explained variance |\n" + table_row(["---"] * 4))
+    for change in ({}, {"lam": 1.0}, {"value_learning_rate": None}, {"cliprange_value": None}, {"beta": 0.05}):
         run = learn("sentiment", "PPO", tuned("sentiment", "PPO", bf16) | change, TUNING_SEED, bf16)
         late = [f"{last_quarter(run, key):.2f}" for key in ("reward", "kl", "explained_variance")]
         print(table_row([change, *late]), flush=True)
-    print("\n| change | held-out reward on counting |\n" + table_row(["---"] * 2))
-    for change in ({}, {"lam": 1.0}, {"value_lam": 1.0, "adaptive_lam_alpha": 0.05}, {"critic": "none"}):
-        settings = tuned("counting", "PPO", bf16) | change
-        runs = [learn("counting", "PPO", settings, seed, bf16, evaluations=EVALUATIONS["counting"]) for seed in SEEDS]
-        print(table_row([change, f"{mean(run['held_out'][-1]['reward'] for run in runs):.3f}"]), flush=True)
+    print("\n| task | change | held-out reward |\n" + table_row(["---"] * 3))
+    changes = [(task, {"lam": 1.0}) for task in ("sorting", "counting", "walking")]
+    changes += [
+        ("counting", {"lam": 1.0, **more})
+        for more in ({"value_lam": 1.0, "adaptive_lam_alpha": 0.05}, {"critic": "none"})
+    ]
+    for task, change in changes:
+        runs = [
+            learn(task, "PPO", tuned(task, "PPO", bf16) | change, seed, bf16, evaluations=EVALUATIONS[task])
+            for seed in SEEDS
+        ]
+        print(table_row([task, change, f"{mean(run['held_out'][-1]['reward'] for run in runs):.3f}"]), flush=True)
 
 
 def main():

@@ -26,7 +26,7 @@ def squared(logps, ref_logps):
     [
         ({}, {"policy_loss_func": surrogate}, {"epsilon": 0.01}),
         ({"kind": "GRPO", "num_generations": 2, "beta": 0.1}, {"policy_loss_func": surrogate}, {"epsilon": 0.01}),
-        ({"value_lam": 0.5}, {"advantage_func": monte_carlo}, {"lam": 1.0}),
+        ({"value_lam": 0.5, "lam": 0.9}, {"advantage_func": monte_carlo}, {"lam": 1.0}),
         ({}, {"kl_func": squared}, {"kl_estimator": "k2"}),
         ({"kl_placement": "loss"}, {"kl_func": squared}, {"kl_estimator": "k2"}),
     ],

@@ -47,7 +47,7 @@ def record_orders(monkeypatch):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        ("llama", {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "adam_epsilon": 1e-4}),
+        ("llama", {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "lam": 0.95}),
         ("gpt2", EVERYTHING | CRITIC),
         ("opt", EVERYTHING | CRITIC | {"critic": "shared"}),
         (

@@ -75,6 +75,7 @@ def test_gae_steps_over_tool_output(source, critic, monkeypatch):
             "per_device_train_batch_size": 2,
             "max_completion_length": 200,
             "whiten_advantages": False,
+            "lam": 0.95,
             "critic": critic,
         },
     )

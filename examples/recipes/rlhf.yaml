@@ -12,7 +12,7 @@ reward_normalization: running
 reward_clip: 5.0
 missing_eos_penalty: 1.0
 gamma: 1.0
-lam: 0.95
+lam: 0.95  # for a critic that starts from the reward model. Otherwise try 1.0
 epsilon: 0.2
 num_iterations: 2
 generation_batch_size: 64

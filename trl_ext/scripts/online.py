@@ -63,17 +63,22 @@ class PPOArguments(OnlineArguments):
 
 
 @dataclass
-class _Where:
+class _Early:
+    """The flags that are needed before the rest can be parsed."""
+
     ray_learners: int = 0
     tinker: bool = False
+    critic: str | None = None
+    value_model_name_or_path: str | None = None
     output_dir: str | None = None
 
 
 def ppo(argv: list[str] | None = None) -> None:
     def build(flags: list[str]) -> PPOTrainer:
-        defaults = SENTIMENT_PPO | (
-            {"critic": "separate", "value_learning_rate": None} if Run.peek(_Where, flags).tinker else {}
-        )
+        early = Run.peek(_Early, flags)
+        # The critic's tuned settings suit only a shared head, which a Tinker service cannot have.
+        is_shared = early.critic in (None, "shared") and not (early.tinker or early.value_model_name_or_path)
+        defaults = SENTIMENT_PPO if is_shared else _SENTIMENT
         return build_ppo(Run.parse(PPOArguments, PPOConfig, flags, _PPO_DIR, defaults))
 
     launch(build, argv, _PPO_DIR)
@@ -95,11 +100,11 @@ def launch(build: Callable[[list[str]], Any], argv: list[str] | None, output_dir
     def train(checkpoint: str | None) -> None:
         train_and_compare(build([*flags, "--resume_from_checkpoint", checkpoint] if checkpoint else flags))
 
-    where = Run.peek(_Where, flags)
-    if where.ray_learners:
+    early = Run.peek(_Early, flags)
+    if early.ray_learners:
         from ..remote.ray_learners import train_on_ray
 
-        train_on_ray(train, where.output_dir or output_dir, where.ray_learners)
+        train_on_ray(train, early.output_dir or output_dir, early.ray_learners)
     else:
         train(None)
 

@@ -52,7 +52,7 @@ def load_function(name: str, script: Any) -> Any:
     if is_file and not Path(source).is_file():
         raise FileNotFoundError(f"The reward file {source} does not exist.")
     # As under `python file.py` or `python -m module`, its neighbours can be imported.
-    sys.path.append(str((Path(source).parent if is_file else Path()).resolve()))
+    sys.path.insert(0, str((Path(source).parent if is_file else Path()).resolve()))
     names = runpy.run_path(source) if is_file else vars(import_module(source))
     found = names.get(function) or (None if is_file else getattr(import_module(source), function, None))
     if not callable(found):

@@ -42,7 +42,7 @@ class PPOConfig(OnlineConfig):
         allowed=("separate", "shared", "none"),
     )
     gamma: float = setting(1.0, "Discount for each token.", bounds=(0, 1))
-    lam: float = setting(0.95, "GAE's lambda.", bounds=(0, 1))
+    lam: float = setting(1.0, "GAE's lambda. Below 1 it relies on the critic to carry a score back.", bounds=(0, 1))
     adaptive_lam_alpha: float | None = setting(
         None, "In the place of `lam`, use 1 - 1 / (this x the completion's length), within [0, 1].", positive=True
     )
