@@ -126,7 +126,7 @@ def race(bf16):
 
 
 def defaults(bf16):
-    """Our tuned settings with one change at a time: on sentiment's tuning seed, and on three seeds of the other tasks."""
+    """Our tuned settings with single changes: on sentiment's tuning seed, and on three seeds of the other tasks."""
     print("\n| change on sentiment | reward | KL | explained variance |\n" + table_row(["---"] * 4))
     for change in ({}, {"lam": 1.0}, {"value_learning_rate": None}, {"cliprange_value": None}, {"beta": 0.05}):
         run = learn("sentiment", "PPO", tuned("sentiment", "PPO", bf16) | change, TUNING_SEED, bf16)

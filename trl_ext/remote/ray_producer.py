@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import TrainerState, set_seed
 
@@ -41,6 +43,11 @@ class Delivery:
     metrics: dict[str, float]
 
 
+def as_bytes(weights: list[Tensor]) -> list[np.ndarray]:
+    """Ray shares arrays between processes without a copy, where it would pickle tensors."""
+    return [weight.contiguous().flatten().view(torch.uint8).numpy() for weight in weights]
+
+
 class _Sampler(OnlineTrainer):
     """A trainer that is never trained. It keeps what TRL's rollout works out on the way."""
 
@@ -74,12 +81,12 @@ class Producer:
         self._trainer = _Sampler(skeleton, args=args, **arguments)
         self._version, self._idle_since = -1, time.perf_counter()
 
-    def produce(self, order: Order, trained_weights: list[Tensor]) -> Delivery:
+    def produce(self, order: Order, trained_weights: list[np.ndarray]) -> Delivery:
         trainer, idle = self._trainer, time.perf_counter() - self._idle_since
         if order.version != self._version:
             trained = (weight for weight in plain_weights(trainer.model) if weight.requires_grad)
             for weight, new in zip(trained, trained_weights, strict=True):
-                weight.data.copy_(new)
+                weight.data.copy_(torch.tensor(new).view(weight.dtype).view_as(weight))
             self._version = order.version
         set_seed(order.seed)
         trainer.model.train()

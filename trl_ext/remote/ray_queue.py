@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
+from itertools import cycle
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +12,7 @@ import ray
 from torch import Tensor
 
 from ..trainers.given import Sample
-from .ray_producer import SETTINGS, Order, Producer
+from .ray_producer import SETTINGS, Order, Producer, as_bytes
 
 _RETRIES = 3  # of an order whose producer died
 
@@ -38,17 +39,21 @@ class RolloutQueue:
             ray.put(x) for x in (skeleton, weights, {name: getattr(args, name) for name in SETTINGS}, arguments)
         ]
         self._producers: list[Any] = [actor.remote(*self._start) for _ in range(args.ray_producers)]
+        # Rollouts that are under way together go to different producers, so that neither waits for the other's rewards.
+        teams = min(args.max_staleness + 1, args.ray_producers)
+        self._teams = cycle([self._producers[first::teams] for first in range(teams)])
         self._group_size = args.num_generations
         self._ordered: deque[tuple[list[dict[str, Any]], list[Any]]] = deque()
 
     def order(self, orders: list[Order], trained_weights: list[Tensor]) -> None:
-        """Deal out each order's groups among the producers."""
-        weights = ray.put(trained_weights)
+        """Deal out each order's groups among the producers of the next team."""
+        weights = ray.put(as_bytes(trained_weights))
         for order in orders:
+            team = next(self._teams)
             groups = np.arange(len(order.rows)).reshape(-1, self._group_size)
-            shares = [share.flatten().tolist() for share in np.array_split(groups, len(self._producers))]
+            shares = [share.flatten().tolist() for share in np.array_split(groups, len(team))]
             deliveries = []
-            for index, (producer, share) in enumerate(zip(self._producers, shares, strict=True)):
+            for index, (producer, share) in enumerate(zip(team, shares, strict=True)):
                 rows, is_demo = [order.rows[row] for row in share], [order.is_demo[row] for row in share]
                 seed = int(np.random.SeedSequence([order.seed, index]).generate_state(1)[0])
                 deliveries.append(
