@@ -146,3 +146,6 @@ if __name__ == "__main__":
     torch.save(found, f"rank{os.environ['RANK']}.pt")
     if not names:
         check_sampling_and_resuming(engine)
+    # Every check has passed. gloo's threads sometimes abort a process while Python shuts down.
+    torch.distributed.barrier()
+    os._exit(0)
