@@ -33,7 +33,7 @@ _SENTIMENT = {
     "logging_steps": 2,
     "save_strategy": "no",
 }
-SENTIMENT_PPO = _SENTIMENT | {"critic": "shared", "value_learning_rate": 1e-3}
+SENTIMENT_PPO = _SENTIMENT | {"critic": "shared", "value_learning_rate": 1e-3, "lam": 0.95}
 SENTIMENT_GRPO = _SENTIMENT | {"num_generations": 4, "beta": 0.3, "disable_dropout": True}
 _PPO_DIR, _GRPO_DIR = "outputs/ppo", "outputs/grpo"
 _SAMPLES_SHOWN = 5
@@ -69,6 +69,7 @@ class _Early:
     ray_learners: int = 0
     tinker: bool = False
     critic: str | None = None
+    adaptive_lam_alpha: float | None = None
     value_model_name_or_path: str | None = None
     output_dir: str | None = None
 
@@ -78,7 +79,7 @@ def ppo(argv: list[str] | None = None) -> None:
         early = Run.peek(_Early, flags)
         # The critic's tuned settings suit only a shared head, which a Tinker service cannot have.
         is_shared = early.critic in (None, "shared") and not (early.tinker or early.value_model_name_or_path)
-        defaults = SENTIMENT_PPO if is_shared else _SENTIMENT
+        defaults = SENTIMENT_PPO if is_shared and not early.adaptive_lam_alpha else _SENTIMENT
         return build_ppo(Run.parse(PPOArguments, PPOConfig, flags, _PPO_DIR, defaults))
 
     launch(build, argv, _PPO_DIR)
