@@ -50,6 +50,8 @@ def main(name, side, options="{}"):
             trainer.add_callback(meter)
             trainer.train()
         else:
+            if workload.timed == "save":  # people save trained weights, which are no longer mapped from their file
+                trainer.train()
             meter.mark()
             for _ in range(workload.iterations + 1):
                 trainer.evaluate() if workload.timed == "evaluate" else trainer.save_model()
