@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..trainers.prompts import PLACE, rows_to_check
+from ..trainers.prompts import PLACE, rows_to_check, user_columns
 
 _KNOWN = ("prompt", "completion", "chosen", "rejected", "messages", "text", "answer", "reference", "solution")
 
 
 def with_known_names(dataset: Any, prompt_column: str | None) -> Any:
     """`dataset`, in which `prompt_column` is also `prompt`, and a column such as `Answer` is also `answer`."""
-    columns = [name for name in next(iter(dataset), {}) if name != PLACE]
+    columns = user_columns(next(iter(dataset), {}))
     by_plain_name = {name.strip().lower(): name for name in columns}
     aliases = {name: by_plain_name[name] for name in _KNOWN if name in by_plain_name and name not in columns}
     if prompt_column:
@@ -23,12 +23,12 @@ def with_known_names(dataset: Any, prompt_column: str | None) -> Any:
 
 def checked_for_supervision(dataset: Any, layouts: list[tuple[str, ...]]) -> Any:
     """`dataset` without its places, once it has the columns of one of `layouts`, with no cell missing."""
-    columns = [name for name in next(iter(dataset), {}) if name != PLACE]
+    first: dict[str, Any] = next(iter(dataset), {})
+    columns = user_columns(first)
     layout = next((names for names in layouts if set(names) <= set(columns)), None)
     if layout is None:
         raise ValueError(f"The dataset has the columns {columns}, and needs one of these sets: {layouts}.")
     # Corpora of plain text often have blank rows, and cells that are lists take long to read.
-    first = next(iter(dataset))
     needed = [name for name in layout if len(layout) > 1 and not isinstance(first[name], list)]
     for row in rows_to_check(dataset, *needed) if needed else ():
         for name in needed:

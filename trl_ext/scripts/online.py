@@ -123,7 +123,8 @@ def _build(trainer_class: Any, run: Run, embedded: Any, **arguments: Any) -> Any
         arguments["deadline"] = script.tinker_deadline
         # The policy is always an adapter there, without the dropout that TRL's flags give one by default.
         run.model.use_peft = True
-        run.model.lora_dropout *= run.model.lora_dropout != type(run.model).lora_dropout
+        if run.model.lora_dropout == type(run.model).lora_dropout:
+            run.model.lora_dropout = 0.0
     return trainer_class(
         **run.trainer_arguments(embedded),
         reward_funcs=load_rewards(script, run.args),

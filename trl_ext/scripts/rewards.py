@@ -53,8 +53,7 @@ def load_function(name: str, script: Any) -> Any:
         raise FileNotFoundError(f"The reward file {source} does not exist.")
     # As under `python file.py` or `python -m module`, its neighbours can be imported.
     sys.path.insert(0, str((Path(source).parent if is_file else Path()).resolve()))
-    names = runpy.run_path(source) if is_file else vars(import_module(source))
-    found = names.get(function) or (None if is_file else getattr(import_module(source), function, None))
+    found = runpy.run_path(source).get(function) if is_file else getattr(import_module(source), function, None)
     if not callable(found):
         raise ValueError(f"{source} has no function `{function}`.")
     return found

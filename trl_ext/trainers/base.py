@@ -74,8 +74,11 @@ class BaseTrainer(Trainer):
     def _record(self, name: str, value: Tensor | float) -> None:
         self._metrics[self._mode][name].append(float(value))
 
-    def _own_rows(self, gathered: Tensor) -> Tensor:
-        return gathered.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
+    def _own_rows(self, gathered: Any) -> Any:
+        """This rank's part of a tensor or list that holds as many rows from every rank."""
+        size = len(gathered) // self.accelerator.num_processes
+        start = self.accelerator.process_index * size
+        return gathered[start : start + size]
 
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
         return self.accelerator.reduce(x, "sum")

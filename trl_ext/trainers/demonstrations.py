@@ -49,7 +49,7 @@ class Demonstrations(GivenRollouts):
     def _demo_rows(self, inputs: list[dict[str, Any]]) -> list[bool]:
         """Which of this rank's rows are demonstrations."""
         chosen = self._choose_demonstrations(gather_object(list(map(has_demonstration, inputs))), self.rollouts_made)
-        return chosen[self.accelerator.process_index * len(inputs) :][: len(inputs)]
+        return self._own_rows(chosen)
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
         # With images, TRL tells chats from text by any one column, and a chat's demonstration may be text.

@@ -40,9 +40,8 @@ class ProducedRollouts(Scores):
             (rollout,) = broadcast_object_list([self._queue and self._queue.take(self.rollouts_made)])
         for name, value in rollout.metrics.items():
             self._record(name, value)
-        ours = slice(self.accelerator.process_index * len(inputs), (self.accelerator.process_index + 1) * len(inputs))
-        with self._giving(rollout.samples[ours]):
-            return super()._generate_and_score_completions(rollout.rows[ours])
+        with self._giving(self._own_rows(rollout.samples)):
+            return super()._generate_and_score_completions(self._own_rows(rollout.rows))
 
     def _order_ahead(self) -> None:
         """Order every rollout that the present weights may sample. All ranks help to gather those."""

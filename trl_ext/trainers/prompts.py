@@ -26,10 +26,9 @@ def check_prompts(dataset: Prompts, name: str) -> None:
     if first is None:
         raise ValueError(f"The {name} dataset has no rows.")
     if "prompt" not in first:
-        columns = [column for column in first if column != PLACE]
         remedy = "Rename the column that holds the prompts, or name it with `--prompt_column`"
         remedy = "Decode `input_ids` to text" if "input_ids" in first else remedy
-        raise ValueError(f"The {name} dataset has no `prompt` column, only {columns}. {remedy}.")
+        raise ValueError(f"The {name} dataset has no `prompt` column, only {user_columns(first)}. {remedy}.")
     check_prompt_list(_placed_prompts(dataset, name))
 
 
@@ -74,6 +73,10 @@ def rows_to_check(dataset: Prompts, *columns: str) -> Iterator[dict[str, Any]]:
         dataset = dataset.select_columns([name for name in (*columns, PLACE) if name in dataset.column_names])
     batches = dataset.iter(_ROWS_AT_ONCE)
     return (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+
+
+def user_columns(row: dict[str, Any]) -> list[str]:
+    return [name for name in row if name != PLACE]
 
 
 def place_of(row: dict[str, Any], index: int, name: str) -> str:
