@@ -1,9 +1,13 @@
 """The fast path against each model's own forward pass and `generate`."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -11,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trl.trainer.utils import add_fused_lm_head, pad
 
 from trl_ext.models.preparation import speed_up
-from trl_ext.rollout import cpu_attention, lm_head
-from trl_ext.rollout.attention import FAST_ARCHITECTURES, has_fast_path, run_backbone
+from trl_ext.rollout import cpu_attention, lm_head, packing, padded_blocks, sampling
+from trl_ext.rollout.attention import FAST_ARCHITECTURES, Attention, has_fast_path, run_backbone
+from trl_ext.rollout.llama_layer import fuse_llama_layers
 from trl_ext.rollout.lm_head import STATISTICS, LMHead
 from trl_ext.rollout.packing import Packing, split_by_tokens
 from trl_ext.rollout.sampling import sample
@@ -44,6 +49,7 @@ def padded_batch(prompts=PROMPTS, completions=COMPLETIONS):
 def fast_model(architecture, temperature=1.0, **changes):
     model = tiny.model(architecture, **changes)
     speed_up(model)
+    fuse_llama_layers(model)
     add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy"))
     add_fast_scoring(model, temperature, ("log_probs", "entropy"))
     return model
@@ -94,15 +100,30 @@ def test_the_router_loss_counts_a_shared_prompt_for_every_row(architecture):
     assert_close(fast_model(architecture)(**batch, fused_lm_head=True, output_router_logits=True).aux_loss, expected)
 
 
-@given(st.lists(st.lists(st.integers(7, 9), min_size=1, max_size=9), min_size=1, max_size=5), st.sampled_from([1, 4]))
+@given(st.lists(st.lists(st.integers(7, 9), min_size=1, max_size=9), min_size=1, max_size=5), st.booleans())
 @torch.no_grad()
-def test_any_rows_pack_into_their_distinct_prefixes(rows, round_to):
-    backbone = tiny.model("qwen3").base_model
-    packing = Packing([np.array(row) for row in rows], torch.device("cpu"), round_to)
-    assert len(packing.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-    hidden = run_backbone(backbone, packing.tokens, packing.positions, packing).last_hidden_state[0]
-    for row, slots in zip(rows, packing.slots, strict=True):
+def test_any_rows_pack_into_their_distinct_prefixes(rows, as_on_a_cpu):
+    backbone = fast_model("qwen3").base_model
+    with short_runs(), patch.object(packing, "_OWN_KERNEL_DEVICES", ("cpu",) * as_on_a_cpu):
+        packed = Packing([np.array(row) for row in rows], torch.device("cpu"))
+        hidden = run_backbone(backbone, packed.tokens, packed.positions, packed).last_hidden_state[0]
+    assert len(packed.tokens) == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+    for row, slots in zip(rows, packed.slots, strict=True):
         assert_close(hidden[slots], backbone(torch.tensor([row])).last_hidden_state[0], atol=1e-4, rtol=0)
+
+
+@contextmanager
+def short_runs():
+    with (
+        patch.multiple(cpu_attention, _ROUND_TO=2, _RUN_SIZES=(2, 4), _RUN_OVERHEAD=4),
+        patch.object(padded_blocks, "_ROUND_TO", 4),
+    ):
+        yield
+
+
+def test_passes_are_as_even_as_their_number_allows():
+    rows = [np.array([token] * 10) for token in range(4)]
+    assert split_by_tokens(rows, budget=30) == [[0, 1], [2, 3]]
 
 
 def test_a_token_budget_counts_a_shared_prefix_once_and_leaves_a_long_row_alone():
@@ -180,6 +201,7 @@ def test_the_likeliest_completions_equal_those_of_generate(architecture, check_e
         ].tolist()
         for prompt in PROMPTS
     ]
+    model = fast_model(architecture).eval()
     assert sample(model, PROMPTS, settings | {"top_k": 1}, prefill_tokens=8, check_every=check_every) == expected
 
 
@@ -224,21 +246,47 @@ def test_rotary_embeddings_that_depend_on_the_batch_take_the_plain_path():
     assert not has_fast_path(tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.4])
-@pytest.mark.parametrize("shared", [0, 3])
-def test_cpu_attention_over_several_runs_equals_plain_attention(shared, dropout, monkeypatch):
-    monkeypatch.setattr(cpu_attention, "_QUERIES_AT_ONCE", 3)
-    query, key = torch.randn(2, 4, 8 - shared, 8, requires_grad=True), torch.randn(2, 2, 8, 8, requires_grad=True)
-    value = torch.eye(8).repeat(2, 2, 1, 1).requires_grad_()  # so that the output shows which weights were dropped
-    visible = torch.ones(2, 1, 8, 8, dtype=torch.bool).tril()[:, :, shared:]
-    output = cpu_attention.CpuAttention.apply(query, key, value, visible if shared else None, 0.5, dropout)
+@pytest.mark.parametrize(("window", "softcap", "dropout"), [(None, None, 0.0), (3, 1.5, 0.0), (None, None, 0.4)])
+def test_cpu_attention_over_several_runs_equals_plain_attention(window, softcap, dropout):
+    rows = [np.array(row) for row in ([1, 2, 3, 4, 5, 6], [1, 2, 3, 7, 8], [1, 9], [10, 11, 12, 13])]
+    packed, size = Packing(rows, torch.device("cpu")), 13
+    visible = torch.zeros(size, size, dtype=torch.bool)
+    for slots in packed.slots:
+        for end, slot in enumerate(slots, start=1):
+            visible[slot, slots[:end][-(window or end) :]] = True
+    query, key = torch.randn(size, 4, size, requires_grad=True), torch.randn(size, 2, size, requires_grad=True)
+    value = torch.eye(size)[:, None].repeat(1, 2, 1).requires_grad_()  # so the output shows which weights were dropped
+    with short_runs():
+        output = packed.attend(Attention(0, 0.5, window, softcap, dropout), query, key, value).transpose(0, 1)
     kept = output != 0
-    assert kept[visible.expand_as(kept)].float().mean() == pytest.approx(1 - dropout, abs=0.1)
+    assert kept[:, visible].float().mean() == pytest.approx(1 - dropout, abs=0.1)
 
-    weights = (0.5 * query @ key.repeat_interleave(2, 1).mT).masked_fill(~visible, -torch.inf).softmax(-1)
-    expected, direction = (weights * kept / (1 - dropout)) @ value.repeat_interleave(2, 1), torch.randn_like(output)
+    keys, values = (x.repeat_interleave(2, 1).transpose(0, 1) for x in (key, value))
+    scores = 0.5 * query.transpose(0, 1) @ keys.mT
+    weights = (
+        (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(~visible, -torch.inf).softmax(-1)
+    )
+    expected, direction = (weights * kept / (1 - dropout)) @ values, torch.randn_like(output)
     assert_close(output, expected)
     assert_close(*(torch.autograd.grad(x, (query, key, value), direction) for x in (output, expected)))
+
+
+def test_bf16_attention_tells_apart_scores_that_are_all_large():
+    query, key, value = (torch.randn(40, 1, 8).bfloat16() for _ in range(3))
+    query[..., 0] = key[..., 0] = 32  # adds 1,024 to every score, where bfloat16 counts in eights
+    expected = F.scaled_dot_product_attention(*(x[:, 0].double() for x in (query, key, value)), is_causal=True, scale=1)
+    with torch.autocast("cpu", torch.bfloat16):
+        output = Packing([np.arange(40)], query.device).attend(Attention(0, 1.0, None, None, 0.0), query, key, value)
+    assert_close(output[:, 0].double(), expected, atol=0.03, rtol=0)
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+def test_a_draw_over_several_blocks_of_words_follows_the_probabilities():
+    probabilities = torch.zeros(600)
+    probabilities[[0, 255, 256, 511, 599]] = torch.tensor([0.1, 0.3, 0.05, 0.15, 0.4])
+    shares = sampling._draw(probabilities.log().expand(20_000, -1)).bincount(minlength=600) / 20_000
+    assert torch.equal(shares > 0, probabilities > 0)
+    assert_close(shares, probabilities, atol=0.015, rtol=0)
 
 
 def test_the_head_sees_only_completion_tokens(monkeypatch):

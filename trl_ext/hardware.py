@@ -25,8 +25,8 @@ def has_fast_bf16(use_cpu: bool) -> bool:
 
 def bound_kernel_caches() -> None:
     """oneDNN keeps code for 1,024 shapes, hundreds of megabytes, and packed batches seldom repeat a shape."""
-    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "192")
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")  # torch's own cache in front of that one
 
 
 def use_all_cores() -> None:

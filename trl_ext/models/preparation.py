@@ -9,17 +9,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
-from transformers.pytorch_utils import Conv1D
 
 from ..overrides import ConfigView
 from .backbone import without_peft
-from .cpu_layers import LeanRMSNorm, lean_embedding, lean_linear, lean_mlp
+from .cpu_layers import LINEAR_TYPES, is_stock_linear, lean_embedding, lean_linear
 from .sharding import plain_weights, whole
 
-_LINEAR = (nn.Linear, Conv1D)
-_LLAMA_FAMILIES = ("Granite", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")
-_LLAMA_NORMS, _LLAMA_MLPS = ({family + part for family in _LLAMA_FAMILIES} for part in ("RMSNorm", "MLP"))
-_NORMS_BEFORE_LINEAR = ("input_layernorm", "post_attention_layernorm")
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
 
@@ -45,7 +40,7 @@ def disable_dropout(model: nn.Module) -> None:
             vars(module)["config"] = ConfigView(config, **zeroed)
 
 
-def _own(weight: nn.Parameter, dtype: torch.dtype) -> None:
+def _own(weight: torch.Tensor, dtype: torch.dtype) -> None:
     """Cast `weight`. Copy it if it is mapped from a file, which it would hold in memory and may misalign."""
     weight.data = weight.data.to(dtype, copy=weight.is_cpu and not weight.untyped_storage().resizable())
 
@@ -61,11 +56,6 @@ def keep_updates_exact(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
-def linear_layers(model: nn.Module) -> list[Any]:
-    """The linear layers that are neither quantised nor offloaded."""
-    return [layer for layer in model.modules() if type(layer) in _LINEAR and not hasattr(layer, "_hf_hook")]
-
-
 def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
     """Give some layers of `model` a quicker way to compute the same thing."""
     for module in model.modules():
@@ -73,11 +63,7 @@ def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
             # transformers spells this GELU out as eight operations.
             if type(child) is NewGELUActivation:
                 setattr(module, name, nn.GELU(approximate="tanh"))
-            elif on_cpu and type(child).__name__ in _LLAMA_NORMS and name in _NORMS_BEFORE_LINEAR:
-                setattr(module, name, LeanRMSNorm(child))
-            elif on_cpu and type(child).__name__ in _LLAMA_MLPS:
-                vars(child).setdefault("forward", partial(lean_mlp, child))
-            elif on_cpu and type(child) in _LINEAR:
+            elif on_cpu and type(child) in LINEAR_TYPES:
                 vars(child).setdefault("forward", partial(lean_linear, child))
             elif on_cpu and type(child) is nn.Embedding:
                 vars(child).setdefault("forward", partial(lean_embedding, child))
@@ -116,8 +102,21 @@ def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
     That halves their memory and changes no output. Weights that were frozen already may be shared, so they stay.
     """
     if autocast_dtype is not None:
-        rounded = {layer.weight for layer in linear_layers(model) if layer is not model.get_output_embeddings()}
+        linears = filter(is_stock_linear, model.modules())
+        rounded = {layer.weight for layer in linears if layer is not model.get_output_embeddings()}
         for weight in model.parameters():
             if weight.requires_grad:
                 _own(weight, autocast_dtype if weight in rounded else weight.dtype)
     return model.requires_grad_(False).eval()
+
+
+def narrow_embeddings(model: Any, dtype: torch.dtype) -> None:
+    """Store a frozen model's embeddings as `dtype` if that loses nothing, as when they were published in it."""
+    layer = model.get_input_embeddings()
+    if type(layer) is nn.Embedding and all(rows.to(dtype).eq(rows).all() for rows in layer.weight.split(4096)):
+        vars(layer)["forward"] = partial(_widened_lookup, layer, layer.weight.dtype)
+        _own(layer.weight, dtype)
+
+
+def _widened_lookup(layer: nn.Embedding, dtype: torch.dtype, ids: torch.Tensor) -> torch.Tensor:
+    return nn.Embedding.forward(layer, ids).to(dtype)

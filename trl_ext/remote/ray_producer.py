@@ -18,7 +18,7 @@ from ..trainers.ppo_config import PPOConfig
 
 # The learner's settings that shape sampling and scoring.
 SETTINGS = """
-    bf16 cache_implementation cast_lm_head_to_fp32 chat_template_kwargs disable_dropout generation_kwargs
+    bf16 cache_implementation cast_lm_head_to_fp32 chat_template_kwargs cuda_graphs disable_dropout generation_kwargs
     max_completion_length max_tokens_per_pass max_tool_calling_iterations min_p num_generations pad_to_multiple_of
     repetition_penalty temperature top_k top_p trust_remote_code
 """.split()  # noqa: SIM905

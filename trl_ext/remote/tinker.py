@@ -33,7 +33,7 @@ RECORD = "tinker.json"
 _NOT_HONOURED = """
     temperature top_k top_p min_p repetition_penalty generation_kwargs cache_implementation cast_lm_head_to_fp32
     entropy_coef use_adaptive_entropy top_entropy_quantile max_approx_kl ratio_threshold sync_ref_model use_vllm
-    ray_producers push_to_hub optim_args
+    ray_producers push_to_hub optim_args cuda_graphs
 """.split()  # noqa: SIM905
 _NOT_THE_PLAIN_SURROGATE = (
     "loss_type",

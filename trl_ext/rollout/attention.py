@@ -10,7 +10,6 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from ..models.cpu_layers import compute_dtype
 from ..overrides import ConfigView
-from .cpu_attention import CpuAttention
 
 # The tests compare each of these with its plain forward pass. Any other architecture takes TRL's path.
 FAST_ARCHITECTURES = (
@@ -53,32 +52,28 @@ class Attention:
     """One layer's attention, apart from which tokens may see which."""
 
     layer: int
-    scale: float | None
+    scale: float
     window: int | None
     softcap: float | None
     dropout: float
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, exact_rows: bool = False
-    ) -> Tensor:
-        """Attend (rows, heads, length, D) tensors under a boolean `mask`, or causally without one.
-
-        `exact_rows` promises that the rows hold no padding, and that the queries are the last of the keys.
-        """
-        scale = self.scale or query.size(-1) ** -0.5
-        if exact_rows and query.is_cpu and self.softcap is None:
-            return CpuAttention.apply(query, key, value, mask, scale, self.dropout)
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """Attend (rows, heads, length, D) tensors under a `mask` to add to the scores, or causally without one."""
         if self.softcap is None:
             return F.scaled_dot_product_attention(
-                query, key, value, mask, self.dropout, is_causal=mask is None, scale=scale, enable_gqa=True
+                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scale, enable_gqa=True
             )
         key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
-        scores = (query @ key.mT).float() * scale
+        scores = (query @ key.mT).float() * self.scale
         scores = self.softcap * torch.tanh(scores / self.softcap)
         if mask is None:
-            mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(dim=-1)
-        return F.dropout(weights, self.dropout).to(value.dtype) @ value
+            mask = scores.new_full(scores.shape[-2:], -torch.inf).triu_(1)
+        return F.dropout((scores + mask).softmax(dim=-1), self.dropout).to(value.dtype) @ value
+
+
+def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask of 0 and -inf, made once for all layers. torch would make it from a boolean one on each call."""
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
 class Layout(Protocol):
@@ -126,6 +121,13 @@ def _switch_back(module: Any, args: Any, kwargs: dict[str, Any], output: Any) ->
         vars(module)["config"] = module.config.viewed
 
 
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether anything but this file hangs on the calls of `module`."""
+    if module._backward_hooks or module._backward_pre_hooks or "_hf_hook" in vars(module):
+        return True
+    return not {*module._forward_pre_hooks.values(), *module._forward_hooks.values()} <= {_switch, _switch_back}
+
+
 def _attention_forward(
     module: Any,
     query: Tensor,
@@ -140,7 +142,7 @@ def _attention_forward(
     softcap: float | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    attention = Attention(module.layer_idx, scaling, sliding_window, softcap, dropout)
+    attention = Attention(module.layer_idx, scaling or query.size(-1) ** -0.5, sliding_window, softcap, dropout)
     # Under autocast, rotary embeddings leave queries and keys wider than values.
     query, key, value = (x[0].transpose(0, 1).to(compute_dtype(value)) for x in (query, key, value))
     return row_layout.attend(attention, query, key, value)[None], None

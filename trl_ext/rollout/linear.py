@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.cpu_layers import compute_dtype, has_onednn, matrix
-from ..models.preparation import linear_layers
+from ..models.cpu_layers import compute_dtype, has_onednn, is_stock_linear, matrix
+from ..models.llama_ops import stacked
 from ..overrides import replaced
+from .llama_layer import joined_bias, joined_projections
 
 
 def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:
@@ -27,6 +29,12 @@ def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Te
 def fixed_weights(model: nn.Module, rows: int) -> Iterator[None]:
     """Run the plain linear layers of `model` as `fixed_linear` for the length of the block."""
     with ExitStack() as stack:
-        for layer in linear_layers(model):
+        joined = set()
+        for norm, layers in joined_projections(model):
+            weight = stacked([layer.weight for layer in layers], compute_dtype(norm.weight))
+            stack.enter_context(replaced(norm, fixed_projection=fixed_linear(weight, joined_bias(layers), rows)))
+            joined.update(layers)
+        singles: list[Any] = [layer for layer in model.modules() if is_stock_linear(layer) and layer not in joined]
+        for layer in singles:
             stack.enter_context(replaced(layer, forward=fixed_linear(matrix(layer), layer.bias, rows)))
         yield

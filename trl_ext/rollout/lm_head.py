@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
-from ..models.cpu_layers import compute_dtype, gradient_to_add_to, linear
+from ..models.cpu_layers import compute_dtype, linear
+from ..models.gradients import gradient_to_add_to
 from .linear import fixed_linear
 
 # The per-token results, in the order and under the names that TRL gives them.

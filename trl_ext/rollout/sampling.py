@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedModel
@@ -11,6 +12,7 @@ from trl.trainer.utils import pad
 
 from ..models.backbone import context_length
 from .attention import run_backbone
+from .decoding import Decoder
 from .kv_cache import KVCache, Prefill
 from .linear import fixed_weights
 from .lm_head import LMHead
@@ -32,6 +34,7 @@ _SETTINGS = {
 }
 # Asking an accelerator which rows have finished stalls it, so it is asked only now and then.
 _ACCELERATOR_CHECK_EVERY = 16
+_BLOCK_WORDS = 256
 
 
 def can_sample(settings: dict[str, Any]) -> bool:
@@ -48,6 +51,7 @@ def sample(
     prefill_tokens: int,
     cast_lm_head_to_fp32: bool = False,
     check_every: int | None = None,
+    decoder: type[Decoder] = Decoder,
 ) -> list[list[int]]:
     """Sample a completion for each prompt, with its stop token if it reached one.
 
@@ -68,25 +72,26 @@ def sample(
     last_position = context_length(model.config) - 1
     processors = _logits_processors(settings, width, device)
 
-    cache = KVCache(prompt_mask, max_new_tokens)
+    cache = KVCache(model.config.num_hidden_layers, prompt_mask, max_new_tokens, decoder.round_to)
+    decode = decoder(backbone, cache)
     logits_of = LMHead.of(model, cast_lm_head_to_fp32).fixed(len(prompts))
     live = torch.arange(len(prompts), device=device)
     finished = torch.zeros_like(live, dtype=torch.bool)
-    with fixed_weights(backbone, len(prompts)):
-        hidden = _prefill(backbone, prompts, prompt_mask, cache, prefill_tokens)
+    hidden = _prefill(backbone, prompts, prompt_mask, cache, prefill_tokens)
+    with fixed_weights(backbone, len(prompts)), torch.inference_mode():
         for step in range(max_new_tokens):
             chosen = _draw(processors(tokens[live, : width + step], logits_of(hidden)))
             tokens[live, width + step] = chosen
             finished |= torch.isin(chosen, stop_ids)
-            if (step + 1) % check_every == 0 and finished.any():
+            if (step + 1) % check_every == 0 and decode.is_worth_dropping(finished):
                 kept = cache.drop(finished)
                 live, chosen, finished = live[kept], chosen[kept], finished[kept]
             if len(live) == 0 or step + 1 == max_new_tokens:
                 break
-            cache.length += 1
+            cache.advance()
             # Only a later turn of a tool loop can run past the context, and TRL cuts that part off.
             positions = (prompt_lengths[live] + step).clamp(max=last_position)
-            hidden = run_backbone(backbone, chosen, positions, cache).last_hidden_state[0]
+            hidden = decode(chosen, positions)
 
     completions = tokens[:, width:]
     is_stop = torch.isin(completions, stop_ids)
@@ -132,8 +137,14 @@ def _logits_processors(settings: dict[str, Any], prompt_width: int, device: torc
 
 
 def _draw(logits: Tensor) -> Tensor:
-    """Draw a token for each row by inverting the CDF, which takes one random number a row and not one a word."""
-    cdf = logits.softmax(dim=1).cumsum(dim=1)
-    # A point in (0, total] cannot land on a token of probability 0.
+    """Draw a block of words for each row, and then a word in it. One running sum over all words is slow and coarse."""
+    blocks = F.pad(logits.softmax(dim=1), (0, -logits.size(1) % _BLOCK_WORDS)).unflatten(1, (-1, _BLOCK_WORDS))
+    block = _invert_cdf(blocks.sum(dim=2))
+    return block * _BLOCK_WORDS + _invert_cdf(blocks[torch.arange(len(blocks), device=block.device), block])
+
+
+def _invert_cdf(weights: Tensor) -> Tensor:
+    cdf = weights.cumsum(dim=1)
+    # A point in (0, total] cannot land on a weight of 0.
     point = (1 - torch.rand_like(cdf[:, -1:])) * cdf[:, -1:]
     return torch.searchsorted(cdf, point)[:, 0]

@@ -9,9 +9,10 @@ import xxhash
 from torch import Tensor
 from transformers import Trainer
 
-from ..models.cpu_layers import adding_gradients_in_place
+from ..models.gradients import adding_gradients_in_place
 from ..models.preparation import keep_updates_exact, speed_up
 from ..models.sharding import whole_state
+from ..rollout.llama_layer import fuse_llama_layers
 from ..rollout.scoring import is_fast
 from .recorder import Recorder
 
@@ -100,7 +101,11 @@ def _fingerprint(model: Any) -> str | None:
 
 
 def prepare_layers(model: Any, trainer: Any) -> None:
-    speed_up(model, on_cpu=trainer.args.use_cpu and is_fast(model) and not trainer.is_sharded)
+    # Sharding engines gather weights around the calls of a model's own modules.
+    can_go_round = is_fast(model) and not trainer.is_sharded
+    speed_up(model, on_cpu=trainer.args.use_cpu and can_go_round)
+    if can_go_round:
+        fuse_llama_layers(model)
 
 
 def default_args(args: Any, config_class: type, model: Any) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..advantages import adaptive_lam, gae
 from ..losses import clipped_value_loss
+from ..rollout.attention import has_fast_path
 from ..rollout.batch import Batch, policy_mask, row_count
 from .critic import Critic
 from .means import Means
@@ -87,6 +88,8 @@ class CriticUpdates(PPOCheckpoints):
     def _critic_epoch(self, critic: Critic, rollout: Batch, old_values: Tensor) -> None:
         """One sweep of updates. If `rollout` has no targets yet, this fills in `old_values`."""
         for step in range(self.args.steps_per_generation):
+            if critic.model and has_fast_path(critic.model.backbone):
+                self._reserve_for_update(critic.optimizer)
             for part in self._passes(self._micro_batch(rollout, step), self.tokens_per_pass):
                 values = critic.values(part)
                 if "returns" not in part:

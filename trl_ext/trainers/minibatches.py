@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 import trl
-from accelerate.utils import gather, pad_across_processes
+from accelerate.utils import DistributedType, gather, pad_across_processes
 from torch import Tensor
 
+from ..models.gradients import reserve_for_update
 from ..overrides import replaced
 from ..rollout.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
 from .deepspeed_steps import holding_step, step_without_update
@@ -90,6 +91,8 @@ class Minibatches(trl.GRPOTrainer):
 
     def compute_loss(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Tensor:
         """The loss of a micro-batch. All its passes but the last have been backpropagated already."""
+        if self.model.training and self.is_fast:
+            self._reserve_for_update(self.optimizer)
         *earlier, last = parts = self._passes(inputs, self.tokens_per_pass)
         total: Any = 0.0
         with self._merging_metrics(parts):
@@ -102,6 +105,11 @@ class Minibatches(trl.GRPOTrainer):
                         self.accelerator.backward(loss, **{"scale_wrt_gas": False} if self.is_deepspeed_enabled else {})
                 total += loss.detach()
             return total + self._pass_loss(model, last, self._share(last, inputs))
+
+    def _reserve_for_update(self, optimizer: Any) -> None:
+        """Only for a model on the fast path, in which every weight gets a gradient anyway."""
+        if self.accelerator.distributed_type == DistributedType.NO and optimizer is not None:
+            reserve_for_update(getattr(optimizer, "optimizer", optimizer))
 
     @contextmanager
     def _merging_metrics(self, parts: list[Batch]) -> Iterator[None]:

@@ -106,6 +106,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
             disable_dropout(self.model)
         self.skeleton = skeleton(self.model) if self.is_sharded or args.ray_producers else None
         self.is_fast = is_fast(self.model)
+        self._check_cuda_graphs()
         self.tokens_per_pass = args.max_tokens_per_pass or tokens_per_pass(
             self.model.config, self.accelerator.device, bool(args.activation_checkpointing), args.trained_models
         )

@@ -27,6 +27,9 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         "default it follows from the model's size and the device.",
         positive=True,
     )
+    cuda_graphs: bool = setting(
+        False, "Replay each decoding step from a CUDA graph. Experimental: it has not been run on a GPU."
+    )
 
     # Demonstrations
     demo_ratio: float = setting(
@@ -61,6 +64,9 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         self._refuse(
             {
                 f"{need_ray} have no effect without `ray_producers`.": need_ray and not self.ray_producers,
+                "`cuda_graphs` needs a CUDA device, and has no effect with vLLM.": (
+                    self.cuda_graphs and (self.device.type != "cuda" or self.use_vllm)
+                ),
                 "Ray's producers sample by themselves, without vLLM.": self.ray_producers and self.use_vllm,
                 "Each of `ray_producers` needs a prompt in every rollout. Raise `generation_batch_size`.": (
                     self.generation_batch_size // self.num_generations - self.ray_producers < 0

@@ -5,10 +5,11 @@ from typing import Any
 
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
 from trl.trainer.utils import add_fused_lm_head
 
 from ..models.backbone import backbone_of, without_peft
-from ..models.preparation import freeze, twin
+from ..models.preparation import freeze, narrow_embeddings, twin
 from ..models.sharding import from_rank_0, shard, whole
 from ..rollout.scoring import add_fast_scoring, is_fast
 from .opening import open_companion
@@ -24,7 +25,15 @@ def frozen_companion(source: Any, trainer: Any, argument: str, stays_fixed: bool
     if set(model.parameters()) & set(trainer.model.parameters()):
         model = twin(model, share_frozen=stays_fixed)
     can_round = stays_fixed and model is not source and is_fast(model) and not isinstance(model, PeftModel)
-    return freeze(model, trainer.compute_dtype if can_round else None).to(trainer.accelerator.device)
+    dtype = trainer.compute_dtype if can_round else None
+    # Frozen embeddings may be shared with the policy, and a tied output layer may be asked for in float32.
+    if dtype and model.get_input_embeddings().weight.requires_grad and not _has_float32_head(trainer):
+        narrow_embeddings(model, dtype)
+    return freeze(model, dtype).to(trainer.accelerator.device)
+
+
+def _has_float32_head(trainer: Any) -> bool:
+    return getattr(trainer.args, "cast_lm_head_to_fp32", False)
 
 
 def _sharded(model: Any, trainer: Any) -> Any:
@@ -61,4 +70,9 @@ class Reference:
 
     def load(self, folder: Path) -> None:
         if self._saved and (folder / _FILE).exists():
-            self.model.load_state_dict(load_file(folder / _FILE), strict=False)
+            saved = load_file(folder / _FILE)
+            for name, weight in self.model.named_parameters():
+                # The policy that this run was given may have rounder embeddings than the one that was saved.
+                if name in saved and saved[name].itemsize > weight.itemsize and not isinstance(weight, DTensor):
+                    weight.data = weight.data.to(saved[name].dtype)
+            self.model.load_state_dict(saved, strict=False)

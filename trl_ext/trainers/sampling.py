@@ -15,6 +15,7 @@ from ..models.backbone import without_peft
 from ..models.sharding import filled
 from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
+from ..rollout.decoding import Decoder, ReplayingDecoder
 from ..rollout.sampling import can_sample, sample
 from .clock import PhaseClock
 
@@ -62,6 +63,17 @@ class FastSampling(trl.GRPOTrainer):
     def _has_spread_weights(self) -> bool:
         return self.is_fsdp_enabled or self._dist.is_zero3
 
+    @property
+    def _has_own_sampler(self) -> bool:
+        return self.is_fast and not self.use_vllm and can_sample(self.generation_kwargs)
+
+    def _check_cuda_graphs(self) -> None:
+        # Routing to experts reads the device, which a graph cannot.
+        has_experts = hasattr(self.model.config, "num_experts_per_tok")
+        stays_spread = self._has_spread_weights and not self.args.ds3_gather_for_generation
+        if self.args.cuda_graphs and (has_experts or stays_spread or not self._has_own_sampler):
+            raise ValueError("`cuda_graphs` needs a model without experts, and settings that the fast sampler serves.")
+
     @contextmanager
     def _whole_policy(self) -> Iterator[None]:
         """Gather a sharded policy once for all turns, in which ranks may then take different numbers of steps."""
@@ -95,11 +107,10 @@ class FastSampling(trl.GRPOTrainer):
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
         policy = self._gathered or self.model
         lm, was_training = without_peft(policy), policy.training
-        is_whole = self._gathered or not self._has_spread_weights
         policy.eval()
         try:
             with self.clock.phase("sampling"):
-                if self.is_fast and is_whole and not self.use_vllm and can_sample(self.generation_kwargs):
+                if self._has_own_sampler and (self._gathered or not self._has_spread_weights):
                     return self._sample(lm, prompt_ids), None, None
                 # `generate` would take each setting that the trainer leaves unset from the model's own config.
                 with (
@@ -113,7 +124,8 @@ class FastSampling(trl.GRPOTrainer):
     def _sample(self, policy: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
         with self.accelerator.autocast():
             room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
-            return sample(policy, prompt_ids, self.generation_kwargs, room, precise)
+            decoder = ReplayingDecoder if self.args.cuda_graphs else Decoder
+            return sample(policy, prompt_ids, self.generation_kwargs, room, precise, decoder=decoder)
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, **kwargs: Any

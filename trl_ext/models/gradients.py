@@ -1,0 +1,58 @@
+"""Where gradients and optimiser states live on a CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_in_place = ContextVar("in_place", default=False)
+
+
+def reserve_for_update(optimizer: torch.optim.Optimizer) -> None:
+    """Give the weights zero gradients, unless they have some, and give AdamW its first state.
+
+    Made one by one amid activations, these would leave the C heap full of holes that stay in memory.
+    """
+    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+    if not all(weight.grad is None and weight.is_cpu and weight.dtype == torch.float32 for weight in weights):
+        return
+    for weight, gradient in zip(weights, _zeros_in_one_block(weights), strict=True):
+        weight.grad = gradient
+    is_amsgrad = any(group.get("amsgrad") for group in optimizer.param_groups)
+    if type(optimizer) is torch.optim.AdamW and not optimizer.state and not is_amsgrad:
+        for weight, mean, square in zip(
+            weights, _zeros_in_one_block(weights), _zeros_in_one_block(weights), strict=True
+        ):
+            optimizer.state[weight] = {"step": torch.tensor(0.0), "exp_avg": mean, "exp_avg_sq": square}
+
+
+def _zeros_in_one_block(weights: list[nn.Parameter]) -> list[Tensor]:
+    """The block goes back to the system whole. NumPy asks for huge pages, which are much quicker to get."""
+    sizes = [weight.numel() for weight in weights]
+    parts = torch.from_numpy(np.zeros(sum(sizes), dtype=np.float32)).split(sizes)
+    return [part.as_strided(weight.shape, weight.stride()) for part, weight in zip(parts, weights, strict=True)]
+
+
+@contextmanager
+def adding_gradients_in_place() -> Iterator[None]:
+    """Let backward passes add straight to the `.grad` of vocabulary-sized tables.
+
+    Autograd would build another table for each use in each pass. DDP, though, must see every addition.
+    """
+    token = _in_place.set(not torch.distributed.is_initialized())
+    try:
+        yield
+    finally:
+        _in_place.reset(token)
+
+
+def gradient_to_add_to(table: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Where a backward pass sums the gradient of `table`, and what it then hands to autograd."""
+    if not (table.is_leaf and _in_place.get()):
+        return (gradient := torch.zeros_like(table)), gradient
+    if table.grad is None:
+        table.grad = torch.zeros_like(table)
+    return table.grad, None
