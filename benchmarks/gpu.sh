@@ -3,5 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export HF_HUB_OFFLINE=1
-python -m pytest -q tests/test_devices.py
-timeout 420 python benchmarks/run.py gpu --rounds 1
+failed=0
+timeout 90 python -m pytest -q tests/test_devices.py -k cuda || failed=$?
+timeout 380 python benchmarks/run.py gpu --rounds 1
+exit "$failed"

@@ -61,22 +61,19 @@ def run_peer(name, machine):
 
 
 def compare(names, rounds, machine):
-    runs = {name: [] for name in names}
-    for _ in range(rounds):
-        peers = {}  # TRL 1.12 has one kind of critic, so workloads that differ only in ours share its run
-        for name in names:
-            workload = WORKLOADS[name]
-            ours = figures("worker.py", name, "ours", **AVX2 if workload.avx2 else {})
-            key = repr(replace(workload, critic="separate"))
-            peers[key] = peers.get(key) or run_peer(name, machine)
-            runs[name].append((ours, peers[key]))
-
     print(table_row(COLUMNS), table_row(["---"] * len(COLUMNS)), sep="\n")
-    for name, pairs in runs.items():
+    peers = {}  # workloads that differ only in our settings share the peer's runs
+    for name in names:
+        workload, pairs = WORKLOADS[name], []
+        for turn in range(rounds):
+            ours = figures("worker.py", name, "ours", json.dumps(workload.options), **AVX2 if workload.avx2 else {})
+            key = turn, repr(replace(workload, critic="separate", options={}))
+            peers[key] = peers.get(key) or run_peer(name, machine)
+            pairs.append((ours, peers[key]))
         ratios = [peer["seconds"] / ours["seconds"] for ours, peer in pairs]
         speed_up = f"{median(ratios):.2f}x" + (f" ({min(ratios):.2f}-{max(ratios):.2f})" if rounds > 1 else "")
         for side, side_runs in zip(("trl-ext", "peer"), zip(*pairs, strict=True), strict=True):
-            print(row(name, side, side_runs, speed_up if side == "trl-ext" else "", machine))
+            print(row(name, side, side_runs, speed_up if side == "trl-ext" else "", machine), flush=True)
 
 
 def row(name, side, runs, speed_up, machine):

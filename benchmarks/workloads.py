@@ -1,6 +1,6 @@
 """What is timed. Both sides get the same model, data, sampling, epochs and optimiser steps."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT = "distilbert/distilgpt2"
@@ -23,6 +23,7 @@ class Workload:
     lora: bool = False
     timed: str = "train"  # or "evaluate", or "save"
     iterations: int = 1  # timed, after one to warm up
+    options: dict = field(default_factory=dict)  # of our config, beside its defaults
     peer_rows: int = 4  # the peer's micro-batch
     peer_options: tuple[dict, ...] = ({},)  # the fastest of these counts
     avx2: bool = False
@@ -56,7 +57,7 @@ WIDTH = {
     "lora": replace(SMALL, lora=True),
     "avx2": replace(SMALL, avx2=True),
     "evaluation": replace(SMALL_GRPO, timed="evaluate", iterations=2),
-    "saving": replace(SMALL_GRPO, timed="save", iterations=3),
+    "saving": replace(SMALL_GRPO, timed="save", iterations=20),
 }
 GROWTH = {
     "ten-times-rows": replace(SMALL, prompts=80),
@@ -77,6 +78,7 @@ GPU = {
         peer_options=({}, {"use_transformers_continuous_batching": True}),
     ),
 }
+GPU |= {f"{name}-graphs": replace(workload, options={"cuda_graphs": True}) for name, workload in GPU.items()}
 # The GPU suite at a size that a CPU runs in seconds, to try the command.
 TOY = {
     name.replace("gpu", "toy"): replace(

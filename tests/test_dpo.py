@@ -82,3 +82,9 @@ def test_the_reference_is_the_policy_as_changed_in_memory(model_path):
 def test_label_smoothing_that_cannot_work_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         dpo(**settings)
+
+
+def test_a_reference_with_another_token_map_is_refused():
+    other = tiny.save(tiny.model(), "other", words=tiny.WORDS[:7] + tiny.WORDS[:6:-1])
+    with pytest.raises(ValueError, match="`ref_model` has another tokenizer"):
+        tiny.supervised("DPO", trainer={"ref_model": other})

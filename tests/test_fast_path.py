@@ -298,3 +298,13 @@ def test_the_head_sees_only_completion_tokens(monkeypatch):
     )
     fast_model("llama")(**padded_batch(), fused_lm_head=True)
     assert rows == [sum(map(len, COMPLETIONS))]
+
+
+def test_filler_tokens_change_no_result(monkeypatch):
+    monkeypatch.setattr(packing, "_ROUND_TO", 2)
+    model, fed = fast_model("llama", temperature=0.7), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
+    output = model(**padded_batch(), fused_lm_head=True)
+    logps, entropy = output.log_probs[output.label_mask], output.entropy[output.label_mask]
+    assert_close((logps, entropy, gradients(model, logps, entropy)), plain_results("llama"), atol=2e-4, rtol=1e-3)
+    assert fed == [28]  # for 27 distinct prefixes

@@ -95,3 +95,12 @@ def test_a_failed_push_loses_nothing(monkeypatch):
         trainer.push_to_hub()
     assert_close(AutoModelForCausalLM.from_pretrained("out")(IDS).logits, trainer.model(IDS).logits)
     assert_close(ValueModel.from_pretrained("out")(IDS), trainer.critic.model(IDS))
+
+
+def test_a_save_that_pushes_writes_the_model_once(monkeypatch):
+    trainer, writes = tiny.ppo(push_to_hub=True, hub_model_id="me/model"), []
+    save = trainer.model.save_pretrained
+    monkeypatch.setattr(trainer.model, "save_pretrained", lambda *args, **kwargs: writes.append(save(*args, **kwargs)))
+    trainer.save_model()
+    assert len(writes) == 1
+    assert Path("arrived/model.safetensors").read_bytes() == Path("out/model.safetensors").read_bytes()

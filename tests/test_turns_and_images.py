@@ -61,9 +61,9 @@ class Desk:
 def test_gae_steps_over_tool_output(source, critic, monkeypatch):
     tokenizer, sample = byte_tokenizer(qwen2_5_chat_template, "<|im_start|>"), sampling.sample
 
-    def call_then_sample(model, prompts, settings, *rest):
+    def call_then_sample(model, prompts, settings, *rest, **options):
         if "42" in tokenizer.decode(prompts[0]):
-            return sample(model, prompts, settings | {"max_new_tokens": 5}, *rest)
+            return sample(model, prompts, settings | {"max_new_tokens": 5}, *rest, **options)
         return [tokenizer.encode(CALL), tokenizer.encode("No.<|im_end|>")]
 
     monkeypatch.setattr(sampling, "sample", call_then_sample)

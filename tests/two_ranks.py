@@ -110,7 +110,7 @@ class SignalOnRankOne(TrainerCallback):
 
 def check_sampling_and_resuming(engine):
     fast_samples, sample = [], sampling.sample
-    sampling.sample = lambda *args: fast_samples.append(sample(*args)) or fast_samples[-1]
+    sampling.sample = lambda *args, **kwargs: fast_samples.append(sample(*args, **kwargs)) or fast_samples[-1]
     for index, (policy, arguments) in enumerate([("tied", dict), ("model", lora)]):
         settings = {"use_cpu": False, "per_device_train_batch_size": 2, "output_dir": f"out{index}", "max_steps": 6}
         settings |= {"data": tiny.dataset(["a b"] * 8), "max_completion_length": 20}

@@ -11,6 +11,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
 from ..trainers.checkpoints import MANIFEST
+from .ray_queue import start_ray
 
 
 def train_on_ray(
@@ -23,8 +24,7 @@ def train_on_ray(
             that this call has written.
         output_dir: The config's `output_dir`. Every machine must see it, and the working directory, at the same path.
     """
-    if not ray.is_initialized():
-        ray.init(include_dashboard=False)
+    start_ray()
     start, output = Path.cwd(), Path(output_dir).resolve()
     scratch = output / "_ray" / uuid.uuid4().hex
     earlier, refusal = _checkpoints(output), scratch / "refusal.txt"

@@ -17,6 +17,12 @@ from .ray_producer import SETTINGS, Order, Producer, as_bytes
 _RETRIES = 3  # of an order whose producer died
 
 
+def start_ray() -> None:
+    """Join the cluster that the environment names, or start one here, unless the user has done so."""
+    if not ray.is_initialized():
+        ray.init(include_dashboard=False)
+
+
 @dataclass
 class Rollout:
     rows: list[dict[str, Any]]
@@ -28,8 +34,7 @@ class RolloutQueue:
     """Holds at most `max_staleness` + 1 rollouts, made or being made. It lives on rank 0, and its producers with it."""
 
     def __init__(self, args: Any, skeleton: Any, weights: list[Tensor], arguments: dict[str, Any]) -> None:
-        if not ray.is_initialized():
-            ray.init(include_dashboard=False)
+        start_ray()
         resources = {"num_cpus": 1, "num_gpus": int(not args.use_cpu)} | (args.ray_producer_resources or {})
         actor = ray.remote(Producer).options(
             max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="DEFAULT", **resources

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, GPT2Config, GPT2LMHeadModel
 
+from ..files import write_whole
 from ..hardware import tokens_per_pass
 from ..models.backbone import context_length
 from ..overrides import replaced
@@ -177,9 +178,7 @@ class TinkerTrainer(OnlineTrainer):
         record = {"format_version": FORMAT_VERSION, "base_model": self.service.model, **self.service.save()}
         with replaced(self.model, save_pretrained=lambda *_, **__: None):
             super()._save(output_dir, state_dict)
-        unfinished = Path(output_dir or self.args.output_dir, f"{RECORD}.part")
-        unfinished.write_text(json.dumps(record, indent=2))
-        unfinished.replace(unfinished.with_name(RECORD))
+        write_whole(Path(output_dir or self.args.output_dir, RECORD), json.dumps(record, indent=2))
 
     def _restore_policy(self, checkpoint: str) -> None:
         self._sampled = {}

@@ -12,6 +12,7 @@ from .cpu_attention import TreeRuns
 from .padded_blocks import PaddedBlocks
 
 _OWN_KERNEL_DEVICES = ("cpu",)
+_ROUND_TO = 16
 
 
 def padding_free_rows(input_ids: Tensor, position_ids: Tensor) -> list[np.ndarray]:
@@ -70,11 +71,13 @@ class Packing:
             new = len(rows[index]) - old
             self.slots[index] = previous = np.concatenate([previous[:old], np.arange(size, size + new)])
             shared[index], size = old, size + new
-        tokens, positions = inputs = np.empty((2, size), dtype=np.int64)
+        has_own_kernel = device.type in _OWN_KERNEL_DEVICES
+        # Filler tokens, which no row holds, make sizes recur. Kernels and freed memory then fit the next pass too.
+        size += -size % _ROUND_TO if has_own_kernel and size > 8 * _ROUND_TO else 0
+        tokens, positions = inputs = np.zeros((2, size), dtype=np.int64)
         for row, slots in zip(rows, self.slots, strict=True):
             tokens[slots], positions[slots] = row, np.arange(len(row))
         self.tokens, self.positions = torch.from_numpy(inputs).to(device)
-        has_own_kernel = device.type in _OWN_KERNEL_DEVICES
         self._rows: Layout = (
             TreeRuns(self.slots, positions) if has_own_kernel else PaddedBlocks(self.slots, shared, device)
         )

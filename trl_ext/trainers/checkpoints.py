@@ -77,6 +77,12 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run / name))
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.args.push_to_hub and output_dir is None and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)  # which saves
+        else:
+            super().save_model(output_dir, _internal_call)
+
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         # transformers creates the repository before it saves, and that may fail.
         self.save_model(_internal_call=True)

@@ -9,9 +9,9 @@ from peft import PeftModel
 from ..models.loading import load_model
 from ..models.preparation import disable_dropout, keep_updates_exact, twin
 from ..rollout.scoring import add_fast_scoring
-from .base import BaseTrainer, default_args, prepare_layers
+from .base import BaseTrainer, default_args
 from .dpo_config import DPOConfig
-from .opening import loading_options, open_policy
+from .opening import loading_options, open_companion, open_policy
 from .supervised import SupervisedTrainer
 
 
@@ -48,8 +48,7 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
         add_fast_scoring(self.model, outputs=statistics)
         if self.ref_model is not None:
             reference = self.accelerator.unwrap_model(self.ref_model).eval()
-            prepare_layers(reference, self)
-            add_fast_scoring(reference)
+            add_fast_scoring(open_companion(reference, self, "ref_model"))
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         self._take_fast_path()  # TRL calls this from its constructor

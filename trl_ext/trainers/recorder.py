@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ..files import write_whole
 from ..report.record import FOLDER, FORMAT_VERSION, LOG, SAMPLES
 from ..rollout.batch import Batch, policy_mask
 
@@ -62,9 +63,7 @@ class Recorder(TrainerCallback):
             return
         is_new = self._latest and self._latest[0] != self._first[0]["step"]
         rollouts = self._first + ([self._rollout(*self._latest)] if self._latest and is_new else [])
-        unfinished = self._folder / f"{SAMPLES}.part"
-        unfinished.write_text(json.dumps(rollouts))
-        unfinished.replace(self._folder / SAMPLES)
+        write_whole(self._folder / SAMPLES, json.dumps(rollouts))
         self._written_at = time.monotonic() if rollouts else 0.0
 
     def _rollout(self, step: int, batch: Batch) -> dict[str, Any]:
