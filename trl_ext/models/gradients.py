@@ -19,8 +19,8 @@ def reserve_for_update(optimizer: torch.optim.Optimizer) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
     if not all(weight.grad is None and weight.is_cpu and weight.dtype == torch.float32 for weight in weights):
         return
-    for weight, gradient in zip(weights, _zeros_in_one_block(weights), strict=True):
-        weight.grad = gradient
+    for weight in weights:
+        weight.grad = torch.zeros_like(weight)
     is_amsgrad = any(group.get("amsgrad") for group in optimizer.param_groups)
     if type(optimizer) is torch.optim.AdamW and not optimizer.state and not is_amsgrad:
         for weight, mean, square in zip(
@@ -30,7 +30,7 @@ def reserve_for_update(optimizer: torch.optim.Optimizer) -> None:
 
 
 def _zeros_in_one_block(weights: list[nn.Parameter]) -> list[Tensor]:
-    """The block goes back to the system whole. NumPy asks for huge pages, which are much quicker to get."""
+    """A block this large lies outside the heap, and NumPy asks for huge pages for it."""
     sizes = [weight.numel() for weight in weights]
     parts = torch.from_numpy(np.zeros(sum(sizes), dtype=np.float32)).split(sizes)
     return [part.as_strided(weight.shape, weight.stride()) for part, weight in zip(parts, weights, strict=True)]
