@@ -34,13 +34,13 @@ class Workload:
 
 
 CHAT_PPO = Workload("ppo")
-CHAT_GRPO = Workload("grpo", prompts=2, samples=8, epochs=1, beta=0.04)
+CHAT_GRPO = Workload("grpo", prompts=2, samples=8, epochs=1, beta=0.04, peer_rows=2)
 MAIN = {
     "chat-ppo": CHAT_PPO,
     "chat-ppo-shared": replace(CHAT_PPO, critic="shared"),
     "chat-grpo": CHAT_GRPO,
-    "dpo": Workload("dpo", prompts=4, prompt_tokens=(160, 320), new_tokens=48, iterations=2, peer_rows=2),
-    "sft-critical": Workload("sft", prompts=8, iterations=2, peer_rows=8),
+    "dpo": Workload("dpo", prompts=4, prompt_tokens=(160, 320), new_tokens=48, iterations=2, peer_rows=1),
+    "sft-critical": Workload("sft", prompts=8, iterations=2, peer_rows=1),
     "kd": Workload("kd", GPT, "openai-community/gpt2", prompts=4, prompt_tokens=(512, 512), iterations=2),
 }
 
@@ -51,7 +51,7 @@ WIDTH = {
     "small": SMALL,
     "one-prompt": replace(SMALL, prompts=1, iterations=3),
     "128-prompts": replace(SMALL, prompts=128, new_tokens=8, prompt_tokens=(12, 24), peer_rows=32),
-    "long-prompts": replace(SMALL, prompts=4, prompt_tokens=(400, 500), new_tokens=8),
+    "long-prompts": replace(SMALL, prompts=4, prompt_tokens=(400, 500), new_tokens=8, peer_rows=1),
     "long-answers": replace(SMALL, prompts=2, prompt_tokens=(12, 24), new_tokens=320),
     "uneven": replace(SMALL, prompt_tokens=(12, 400), new_tokens=16, peer_rows=4),
     "lora": replace(SMALL, lora=True),

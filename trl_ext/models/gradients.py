@@ -23,9 +23,8 @@ def reserve_for_update(optimizer: torch.optim.Optimizer) -> None:
         weight.grad = torch.zeros_like(weight)
     is_amsgrad = any(group.get("amsgrad") for group in optimizer.param_groups)
     if type(optimizer) is torch.optim.AdamW and not optimizer.state and not is_amsgrad:
-        for weight, mean, square in zip(
-            weights, _zeros_in_one_block(weights), _zeros_in_one_block(weights), strict=True
-        ):
+        means, squares = _zeros_in_one_block(weights), _zeros_in_one_block(weights)
+        for weight, mean, square in zip(weights, means, squares, strict=True):
             optimizer.state[weight] = {"step": torch.tensor(0.0), "exp_avg": mean, "exp_avg_sq": square}
 
 

@@ -22,6 +22,7 @@ class Decoder:
     def is_worth_dropping(self, finished: Tensor) -> bool:
         return bool(finished.any())
 
+    @torch.inference_mode()
     def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return run_backbone(self.backbone, tokens, positions, NewTokens(self.cache)).last_hidden_state[0]
 

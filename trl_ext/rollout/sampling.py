@@ -59,6 +59,7 @@ def sample(
         settings: As for `generate`. The model's own generation config plays no part.
         prefill_tokens: The most prompt tokens to read in one pass.
         check_every: Steps between looks for finished rows.
+        decoder: How to run a step. `ReplayingDecoder` needs CUDA.
     """
     backbone, device, max_new_tokens = model.base_model, model.device, settings["max_new_tokens"]
     check_every = check_every or (1 if device.type == "cpu" else _ACCELERATOR_CHECK_EVERY)
@@ -77,8 +78,8 @@ def sample(
     logits_of = LMHead.of(model, cast_lm_head_to_fp32).fixed(len(prompts))
     live = torch.arange(len(prompts), device=device)
     finished = torch.zeros_like(live, dtype=torch.bool)
-    hidden = _prefill(backbone, prompts, prompt_mask, cache, prefill_tokens)
-    with fixed_weights(backbone, len(prompts)), torch.inference_mode():
+    with fixed_weights(backbone, len(prompts)):
+        hidden = _prefill(backbone, prompts, prompt_mask, cache, prefill_tokens)
         for step in range(max_new_tokens):
             chosen = _draw(processors(tokens[live, : width + step], logits_of(hidden)))
             tokens[live, width + step] = chosen
