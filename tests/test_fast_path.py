@@ -308,3 +308,12 @@ def test_filler_tokens_change_no_result(monkeypatch):
     logps, entropy = output.log_probs[output.label_mask], output.entropy[output.label_mask]
     assert_close((logps, entropy, gradients(model, logps, entropy)), plain_results("llama"), atol=2e-4, rtol=1e-3)
     assert fed == [28]  # for 27 distinct prefixes
+
+
+def test_the_masks_of_a_long_row_grow_no_faster_than_it_does():
+    def mask_size(length):
+        rows, x = cpu_attention.TreeRuns([np.arange(length)], np.arange(length)), torch.zeros(length, 1, 2)
+        rows.attend(Attention(0, 1.0, None, None, 0.0), x, x, x)
+        return sum(run.bias.numel() for run in rows._runs[None])
+
+    assert mask_size(4000) < 20 * mask_size(400)

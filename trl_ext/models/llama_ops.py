@@ -47,11 +47,12 @@ class NormedProjection(torch.autograd.Function):
         grad_weights: Any = [None] * len(weights)
         if any(needs_weights):
             grad_weights = linear(grad.T, (unit * gain).to(grad.dtype).T).split([len(weight) for weight in weights])
-        grad_normed = (linear(grad, stacked(weights, grad.dtype).T) if weights else grad).float()
-        grad_gain = (grad_normed * unit).sum(dim=0) if needs_gain else None
+        grad_normed = linear(grad, stacked(weights, grad.dtype).T).float() if weights else grad.to(unit, copy=True)
+        products = grad_normed * unit
+        grad_gain = products.sum(dim=0) if needs_gain else None
         # The norm ignores the length of `x`, so the part of the gradient that lies along `x` comes off.
-        grad_unit = grad_normed * gain
-        grad_x = grad_unit.addcmul_(unit, (grad_unit * unit).mean(dim=1, keepdim=True), value=-1).mul_(scale)
+        along = products.mul_(gain).mean(dim=1, keepdim=True)
+        grad_x = grad_normed.mul_(gain).addcmul_(unit, along, value=-1).mul_(scale)
         return grad_x, grad_gain, None, grad_bias, *grad_weights
 
 

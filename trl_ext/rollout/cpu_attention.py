@@ -27,7 +27,7 @@ _RUN_OVERHEAD = 4096
 class _Run:
     queries: slice
     keys: Tensor  # (keys,) slots
-    bias: Tensor  # (queries, 1, keys), -inf where a query may not look
+    bias: Tensor  # (queries, 1, last keys), -inf where a query may not look. Every query sees the keys before those
 
 
 class TreeRuns:
@@ -53,8 +53,10 @@ class TreeRuns:
         visible &= self._positions[queries] - self._positions[keys] < window
         keys, visible = keys[seen := visible.any(axis=0)], visible[:, seen]
         padding = (0, -len(keys) % _ROUND_TO)
-        bias = additive(torch.from_numpy(np.pad(visible, ((0, 0), padding))), torch.float32)
-        return _Run(slice(first, stop), torch.from_numpy(np.pad(keys, padding, mode="edge")), bias[:, None])
+        visible = np.pad(visible, ((0, 0), padding))
+        seen_by_all = int(visible.all(axis=0).argmin())
+        bias = additive(torch.from_numpy(visible[:, None, seen_by_all:]), torch.float32)
+        return _Run(slice(first, stop), torch.from_numpy(np.pad(keys, padding, mode="edge")), bias)
 
 
 def _cuts(positions: np.ndarray) -> list[int]:
@@ -96,12 +98,13 @@ def _by_key_head(x: Tensor, key_heads: int) -> Tensor:
 
 def _weights(query: Tensor, key: Tensor, run: _Run, attention: Attention) -> tuple[Tensor, Tensor | None]:
     """A run's (key heads, queries x heads that share each, keys) attention weights, and the slope of any soft cap."""
-    scores, slope, scale = torch.bmm(query.float(), key.float().mT), None, attention.scale
+    scale, slope = attention.scale / (attention.softcap or 1), None
+    scores = query.new_empty(*query.shape[:2], key.size(1), dtype=torch.float32)
+    scores.baddbmm_(query.float(), key.float().mT, beta=0, alpha=scale)
     if attention.softcap is not None:
-        scores.mul_(scale / attention.softcap).tanh_()
-        slope, scale = 1 - scores.square(), attention.softcap
-    by_query = scores.unflatten(1, (len(run.bias), -1))
-    torch.add(run.bias, by_query, alpha=scale, out=by_query)
+        slope = 1 - scores.tanh_().square()
+        scores *= attention.softcap
+    scores.unflatten(1, (len(run.bias), -1))[..., -run.bias.size(2) :].add_(run.bias)
     return scores.softmax(dim=-1), slope
 
 
