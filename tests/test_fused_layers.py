@@ -74,3 +74,11 @@ def test_outputs_gradients_and_samples_equal_the_plain_ones(change, act):
 def test_the_policy_the_critic_and_the_reference_are_all_fused_by_default(monkeypatch):
     monkeypatch.setattr(LlamaMLP, "forward", lambda *args: pytest.fail("a layer ran unfused"))
     assert tiny.trained(tiny.ppo(tiny.model("llama"), bf16=True)).state.global_step == 4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "granite"])
+def test_a_window_in_the_config_is_ignored_where_the_model_ignores_it(architecture):
+    model, ids = tiny.model(architecture, sliding_window=2), torch.randint(tiny.VOCABULARY, (2, 7))
+    expected = model.model(ids, use_cache=False).last_hidden_state
+    fuse_llama_layers(model)
+    assert_close(run_padded(model.model, ids, torch.ones_like(ids)).last_hidden_state, expected, atol=1e-4, rtol=0)

@@ -1,4 +1,4 @@
-"""The decoder layer of Llama and its kin, in half the operations and with less kept for the backward pass."""
+"""The decoder layer of Llama and its kin, in fewer operations and with less kept for the backward pass."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -90,7 +90,8 @@ def _attend(module: Any, projected: Tensor, angles: tuple[Tensor, Tensor], layou
         query_key = torch.cat([module.q_norm(query), module.k_norm(key)], dim=1)
     if vars(module).get("use_rope", True):
         query_key = Rotation.apply(query_key, *angles)
-    window = vars(module).get("sliding_window", getattr(module.config, "sliding_window", None))
+    # Only Mistral takes its window from the config. A Llama config may hold one that the model ignores.
+    window = vars(module.config if type(module).__name__ == "MistralAttention" else module).get("sliding_window")
     dropout = module.attention_dropout if module.training else 0.0
     attention = Attention(module.layer_idx, module.scaling, window, None, dropout)
     query, key = query_key.to(value.dtype).split(heads, dim=1)
