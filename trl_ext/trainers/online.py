@@ -29,7 +29,7 @@ from .produced import ProducedRollouts
 from .progress import BriefProgress
 from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
-from .scores import as_functions, as_list
+from .reward_sources import as_functions, as_list
 
 _SURROGATE_SETTINGS = (
     "loss_type",

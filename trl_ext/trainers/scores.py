@@ -1,10 +1,9 @@
 """From reward functions to each completion's normalised score."""
 
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..overrides import replaced
 from ..rewards import ModelReward, RunningMeanStd
@@ -12,7 +11,7 @@ from ..rewards.checks import checked
 from ..rewards.shaping import normalize_scores, total_scores
 from ..rollout.batch import Batch, policy_mask
 from .demonstrations import Demonstrations
-from .opening import loading_options
+from .reward_sources import with_context
 
 
 class Scores(Demonstrations):
@@ -38,7 +37,7 @@ class Scores(Demonstrations):
         self._per_token = [function in self.token_reward_funcs for function in self.reward_funcs]
         self._returned: list[list[Any]] = [[] for _ in self.reward_funcs]
         functions = [
-            checked(partial(function, tokenizer=self._tokenizer) if per_token else function, name, per_token, kept)
+            checked(with_context(function, per_token, self), name, per_token, kept)
             for function, name, per_token, kept in zip(
                 self.reward_funcs, self.reward_func_names, self._per_token, self._returned, strict=True
             )
@@ -80,20 +79,3 @@ class Scores(Demonstrations):
                 if rewards is not None:
                     dense[row, : len(rewards)] += torch.tensor(rewards)
         return dense.to(self.accelerator.device)
-
-
-def as_list(sources: Any) -> list[Any]:
-    return [] if sources is None else list(sources) if isinstance(sources, list | tuple) else [sources]
-
-
-def as_functions(reward_funcs: Any, tokenizers: Any, args: Any) -> list[Any]:
-    """The reward sources as a new list, in which each model or id has become a `ModelReward`."""
-    sources = as_list(reward_funcs)
-    tokenizers = tokenizers if isinstance(tokenizers, list) else [tokenizers] * len(sources)
-    if len(tokenizers) != len(sources):
-        raise ValueError(f"There are {len(tokenizers)} `reward_processing_classes` for {len(sources)} `reward_funcs`.")
-    options = {"chat_template_kwargs": args.chat_template_kwargs, **loading_options(args, other_model=True)}
-    return [
-        ModelReward(source, tokenizer=tokenizer, **options) if isinstance(source, str | nn.Module) else source
-        for source, tokenizer in zip(sources, tokenizers, strict=True)
-    ]
