@@ -46,9 +46,11 @@ def figures(script, *arguments, **variables):
 
 
 def peer_variables(is_ppo, bf16):
+    variables = {"ACCELERATE_MIXED_PRECISION": "bf16" if bf16 else "no"}
     if is_ppo:
         install_old_trl()
-    return {"ACCELERATE_MIXED_PRECISION": "bf16" if bf16 else "no"} | ({"PYTHONPATH": str(OLD_TRL)} if is_ppo else {})
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(OLD_TRL), os.environ.get("PYTHONPATH")]))
+    return variables
 
 
 def run_peer(name, machine):

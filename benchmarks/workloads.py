@@ -78,7 +78,6 @@ GPU = {
         peer_options=({}, {"use_transformers_continuous_batching": True}),
     ),
 }
-GPU |= {f"{name}-graphs": replace(workload, options={"cuda_graphs": True}) for name, workload in GPU.items()}
 # The GPU suite at a size that a CPU runs in seconds, to try the command.
 TOY = {
     name.replace("gpu", "toy"): replace(

@@ -1,17 +1,20 @@
 """The accelerator's branches of the fast path. Each runs on a GPU if there is one, and on the CPU in any case."""
 
+from copy import deepcopy
+
 import numpy as np
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig
 from test_fast_path import PROMPTS, SETTINGS, fast_model, gradients, padded_batch, plain_results
 from tiny import logged, trained, weights
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from trl_ext.rollout import decoding, lm_head, packing
-from trl_ext.rollout.attention import FAST_ARCHITECTURES, run_backbone
+from trl_ext.rollout import decoding, flash, lm_head, packing
+from trl_ext.rollout.attention import FAST_ARCHITECTURES, Attention, run_backbone
 from trl_ext.rollout.decoding import Decoder, ReplayingDecoder
 from trl_ext.rollout.kv_cache import KVCache
 from trl_ext.rollout.sampling import sample
@@ -55,6 +58,7 @@ def test_log_probs_and_gradients_equal_the_plain_ones(architecture, device):
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "gemma2"])
 def test_the_likeliest_completions_equal_those_of_generate(architecture, decoder, device, monkeypatch):
     monkeypatch.setattr(ReplayingDecoder, "round_to", 16)
+    monkeypatch.setattr(decoding, "_FREE_ROWS", 1)
     model, settings = tiny.model(architecture).eval(), SETTINGS | {"max_new_tokens": 40}
     expected = [
         model.generate(torch.tensor([ids]), **settings | {"do_sample": False})[0, len(ids) :].tolist()
@@ -75,7 +79,70 @@ def test_a_trainer_samples_the_same_from_a_few_graphs(adapter, device, monkeypat
     graphs, record = [], decoding.record
     monkeypatch.setattr(decoding, "record", lambda step: graphs.append(step) or record(step))
     assert completions(cuda_graphs=True) == completions(cuda_graphs=False)
-    assert 1 <= len(graphs) <= 4  # for 8, 4, 2 and 1 rows
+    assert len(graphs) == 1
+
+
+@pytest.fixture
+def flash_calls(device, monkeypatch):
+    """Counts calls of FlashAttention. On a CPU, a loop over rows stands in for it."""
+    calls, kernel = [], flash.attend if device == "cuda" else row_by_row
+    monkeypatch.setattr(flash, "attend", lambda *args: calls.append(1) or kernel(*args))
+    if device == "cpu":
+        monkeypatch.setattr(flash, "serves", lambda *_: True)
+    return calls
+
+
+def row_by_row(attention, query, key, value, queries, keys):
+    lengths, outputs = keys.starts.diff() if keys.lengths is None else keys.lengths, []
+    for ours, start, length in zip(query.split(queries.starts.diff().tolist()), keys.starts, lengths, strict=False):
+        age = torch.arange(length - len(ours), length)[:, None] - torch.arange(length)
+        rows = (x.transpose(0, 1) for x in (ours, key[start : start + length], value[start : start + length]))
+        visible = (age >= 0) & (age < (attention.window or length))
+        outputs.append(F.scaled_dot_product_attention(*rows, visible, scale=attention.scale, enable_gqa=True))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+@pytest.mark.parametrize("window", [None, 37])
+@pytest.mark.parametrize("key_heads", [2, 6])
+def test_flash_attention_equals_each_row_alone(window, key_heads, device, flash_calls):
+    stem = np.arange(150)
+    rows = [np.r_[stem, 200:290], np.r_[7:12], stem[:40], np.r_[stem, 300:301], np.r_[stem[:9], 400:700], stem]
+    packed, attention = packing.Packing(rows, torch.device(device)), Attention(0, 0.2, window, None, 0.0)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    inputs = [torch.randn(len(packed.tokens), heads, 64).to(device, dtype) for heads in (6, key_heads, key_heads)]
+    output = packed.attend(attention, *(x.requires_grad_() for x in inputs))
+
+    def alone(slots):
+        whole = flash.Spans(torch.tensor([0, len(slots)]), len(slots))
+        return row_by_row(attention, *(x[slots].float().cpu() for x in inputs), whole, whole)
+
+    ours, expected = (torch.cat(list(map(f, packed.slots))) for f in (lambda slots: output[slots].float().cpu(), alone))
+    pull = torch.randn_like(ours)
+    results = ([x, *torch.autograd.grad(x, inputs, pull)] for x in (ours, expected))
+    for found, wanted in zip(*results, strict=True):
+        assert (found - wanted).norm() < 0.01 * wanted.norm()
+    assert flash_calls
+
+
+@pytest.mark.parametrize("decoder", [Decoder, ReplayingDecoder])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3"])
+def test_flash_decoding_picks_tokens_that_the_plain_model_finds_likeliest(
+    architecture, decoder, device, flash_calls, monkeypatch
+):
+    if (device, decoder) == ("cpu", ReplayingDecoder):
+        pytest.skip("the stand-in for the kernel cannot be traced")
+    monkeypatch.setattr(decoding, "_FREE_ROWS", 1)
+    sizes = {"hidden_size": 64, "max_position_embeddings": 1024} | ({} if architecture == "gpt2" else {"head_dim": 16})
+    plain = tiny.model(architecture, **sizes).eval()
+    prompts = [*PROMPTS, torch.randint(4, tiny.VOCABULARY, (500,)).tolist()]
+    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        settings = SETTINGS | {"max_new_tokens": 40, "top_k": 1}
+        completions = sample(deepcopy(plain).to(device), prompts, settings, 600, check_every=4, decoder=decoder)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = plain(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1]
+        # In bf16 a near tie may go either way.
+        assert (logits.amax(dim=1) - logits[range(len(completion)), completion]).max() < 0.25
+    assert flash_calls and max(map(len, completions)) > 8
 
 
 def test_cuda_graphs_are_refused_where_they_cannot_work():

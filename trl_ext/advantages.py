@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 SumOverRanks = Callable[[Tensor], Tensor]
@@ -62,15 +63,17 @@ def gae(
         Advantages and returns, each (B, T) in float32, and 0 where masked.
     """
     rewards, values, mask = rewards.float(), values.float(), mask.bool()
-    advantages = torch.zeros_like(rewards)
-    next_advantage = rewards.new_zeros(len(rewards))
-    next_value = next_advantage if final_values is None else final_values.float()
-    decay = gamma * lam
-    for t in reversed(range(rewards.size(1))):
-        delta = rewards[:, t] + gamma * next_value - values[:, t]
-        next_advantage = torch.where(mask[:, t], delta + decay * next_advantage, next_advantage)
-        next_value = torch.where(mask[:, t], values[:, t], next_value)
-        advantages[:, t] = next_advantage
+    width = rewards.size(1)
+    final = rewards.new_zeros(len(rewards)) if final_values is None else final_values.float()
+    chosen = torch.arange(width, device=mask.device).where(mask, width)
+    next_chosen = F.pad(chosen[:, 1:], (0, 1), value=width).flip(1).cummin(dim=1).values.flip(1)
+    next_values = torch.cat([values, final[:, None]], dim=1).gather(1, next_chosen)
+    advantages = (rewards + gamma * next_values - values).where(mask, 0.0)
+    decay = torch.where(mask, gamma * (lam.view(-1, 1) if isinstance(lam, Tensor) else lam), 1.0)
+    # A[t] = delta[t] + decay[t] * A[t + 1]. Each round doubles how far ahead the sums reach.
+    for reach in (2**power for power in range((width - 1).bit_length())):
+        advantages[:, :-reach] += decay[:, :-reach] * advantages[:, reach:]
+        decay[:, :-reach] = decay[:, :-reach] * decay[:, reach:]
     return advantages.where(mask, 0.0), (advantages + values).where(mask, 0.0)
 
 

@@ -59,11 +59,12 @@ class Attention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """Attend (rows, heads, length, D) tensors under a `mask` to add to the scores, or causally without one."""
+        if key.size(1) < query.size(1):  # `enable_gqa` with a mask would leave a GPU only its slowest kernel
+            key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
         if self.softcap is None:
             return F.scaled_dot_product_attention(
-                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scale, enable_gqa=True
+                query, key, value, mask, self.dropout, is_causal=mask is None, scale=self.scale
             )
-        key, value = (x.repeat_interleave(query.size(1) // x.size(1), dim=1) for x in (key, value))
         scores = (query @ key.mT).float() * self.scale
         scores = self.softcap * torch.tanh(scores / self.softcap)
         if mask is None:

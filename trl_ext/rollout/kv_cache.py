@@ -1,10 +1,11 @@
 """A key-value cache that is allocated once and written in place."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from . import flash
 from .attention import Attention, additive
 from .packing import Packing
 
@@ -15,7 +16,7 @@ class KVCache:
     Attributes:
         store: (layers, keys and values, rows, heads, columns, D).
         length: The columns in use. `column` holds the last of them on the device.
-        span: The columns that attention reads, which is `length` rounded up to `round_to`.
+        span: The columns that attention reads. It grows by `round_to` whenever `length` passes it.
     """
 
     store: Tensor
@@ -24,11 +25,7 @@ class KVCache:
         self.rows, self.length = prompt_mask.shape
         self.layers, self.round_to, self.span = layers, round_to, self.length
         self.column = torch.tensor([self.length - 1], device=prompt_mask.device)
-        room = self._rounded(self.length + max_new_tokens) - self.length
-        self.is_token = torch.cat([prompt_mask, prompt_mask.new_ones(self.rows, room)], dim=1)
-
-    def _rounded(self, length: int) -> int:
-        return -(-length // self.round_to) * self.round_to
+        self.is_token = torch.cat([prompt_mask, prompt_mask.new_ones(self.rows, max_new_tokens)], dim=1)
 
     def store_prompts(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
         """Write the (rows, prompt width, heads, D) keys and values of some rows' prompts."""
@@ -42,7 +39,7 @@ class KVCache:
         self.length += 1
         self.column += 1
         if self.length > self.span:
-            self.span = self._rounded(self.length)
+            self.span = min(self.length + self.round_to - 1, self.is_token.size(1))
             self.store[..., self.length : self.span, :] = 0  # no mask hides a NaN
 
     def drop(self, finished: Tensor) -> Tensor:
@@ -76,12 +73,15 @@ class NewTokens:
 
     cache: KVCache
     masks: dict[int | None, Tensor] = field(default_factory=dict)
+    spans: dict[int | None, tuple[flash.Spans, flash.Spans]] = field(default_factory=dict)
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cache, window = self.cache, attention.window
         keys, values = cache.store[attention.layer, :, : cache.rows]
         keys.index_copy_(2, cache.column, key.unsqueeze(2))
         values.index_copy_(2, cache.column, value.unsqueeze(2))
+        if flash.serves(attention, query):
+            return self._attend_spans(attention, query, keys, values)
         seen = slice(max(cache.span - cache.round_to - window + 1, 0) if window else 0, cache.span)
         if window not in self.masks:
             age = cache.column - torch.arange(seen.start, seen.stop, device=query.device)
@@ -90,3 +90,19 @@ class NewTokens:
         # The query heads that share a key head stand in for positions, so the cache is read once.
         grouped = query.unflatten(1, (key.size(1), -1))
         return attention(grouped, keys[:, :, seen], values[:, :, seen], self.masks[window]).flatten(1, 2)
+
+    def _attend_spans(self, attention: Attention, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Each key head of each row is a row to the kernel, which reads only the columns that it may see."""
+        cache, window, (rows, heads, columns, width) = self.cache, attention.window, keys.shape
+        if window not in self.spans:
+            lengths = cache.column + 1 - (~cache.is_token[:rows]).sum(dim=1)
+            lengths = lengths.clamp(max=window or columns).repeat_interleave(heads)
+            order = torch.arange(rows * heads + 1, device=query.device)
+            starts = order * columns
+            starts[:-1] += cache.column + 1 - lengths
+            self.spans[window] = flash.Spans(order.int(), 1), flash.Spans(starts.int(), cache.span, lengths.int())
+        keys, values = (x.view(-1, 1, width) for x in (keys, values))
+        grouped = query.reshape(rows * heads, -1, width)
+        return flash.attend(replace(attention, window=None), grouped, keys, values, *self.spans[window]).reshape_as(
+            query
+        )

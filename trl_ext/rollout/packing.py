@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import flash
 from .attention import Attention, Layout
 from .cpu_attention import TreeRuns
 from .padded_blocks import PaddedBlocks
@@ -78,9 +79,8 @@ class Packing:
         for row, slots in zip(rows, self.slots, strict=True):
             tokens[slots], positions[slots] = row, np.arange(len(row))
         self.tokens, self.positions = torch.from_numpy(inputs).to(device)
-        self._rows: Layout = (
-            TreeRuns(self.slots, positions) if has_own_kernel else PaddedBlocks(self.slots, shared, device)
-        )
+        self._shared = shared
+        self._rows: Layout | None = TreeRuns(self.slots, positions) if has_own_kernel else None
 
     def padded_slots(self, attention_mask: Tensor) -> Tensor:
         """`slots` in the shape of the rows' `attention_mask`. Padding points at slot 0."""
@@ -88,4 +88,7 @@ class Packing:
         return slots.new_zeros(attention_mask.shape).masked_scatter(attention_mask.bool(), slots)
 
     def attend(self, attention: Attention, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self._rows is None:  # the kernel follows the precision, which the first layer shows
+            layout = flash.FlashRows if flash.serves(attention, query) else PaddedBlocks
+            self._rows = layout(self.slots, self._shared, query.device)
         return self._rows.attend(attention, query, key, value)

@@ -1,4 +1,4 @@
-"""Attention for packed rows on an accelerator, where fewer calls are worth a little padding."""
+"""Attention for packed rows on an accelerator without FlashAttention. Fewer calls are worth a little padding."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field

@@ -27,8 +27,8 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         "default it follows from the model's size and the device.",
         positive=True,
     )
-    cuda_graphs: bool = setting(
-        False, "Replay each decoding step from a CUDA graph. Experimental: it has not been run on a GPU."
+    cuda_graphs: bool | None = setting(
+        None, "Replay each decoding step from a CUDA graph. By default, wherever the device and the model allow it."
     )
 
     # Demonstrations

@@ -15,7 +15,7 @@ from ..models.backbone import without_peft
 from ..models.sharding import filled
 from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
-from ..rollout.decoding import Decoder, ReplayingDecoder
+from ..rollout.decoding import Decoder, ReplayingDecoder, has_experts, is_replayable
 from ..rollout.sampling import can_sample, sample
 from .clock import PhaseClock
 
@@ -67,11 +67,16 @@ class FastSampling(trl.GRPOTrainer):
     def _has_own_sampler(self) -> bool:
         return self.is_fast and not self.use_vllm and can_sample(self.generation_kwargs)
 
+    @property
+    def _decoder(self) -> type[Decoder]:
+        wanted = self.args.cuda_graphs
+        if wanted is None:
+            wanted = self.accelerator.device.type == "cuda" and is_replayable(self.skeleton or self.model)
+        return ReplayingDecoder if wanted else Decoder
+
     def _check_cuda_graphs(self) -> None:
-        # Routing to experts reads the device, which a graph cannot.
-        has_experts = hasattr(self.model.config, "num_experts_per_tok")
         stays_spread = self._has_spread_weights and not self.args.ds3_gather_for_generation
-        if self.args.cuda_graphs and (has_experts or stays_spread or not self._has_own_sampler):
+        if self.args.cuda_graphs and (has_experts(self.model) or stays_spread or not self._has_own_sampler):
             raise ValueError("`cuda_graphs` needs a model without experts, and settings that the fast sampler serves.")
 
     @contextmanager
@@ -124,8 +129,7 @@ class FastSampling(trl.GRPOTrainer):
     def _sample(self, policy: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
         with self.accelerator.autocast():
             room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
-            decoder = ReplayingDecoder if self.args.cuda_graphs else Decoder
-            return sample(policy, prompt_ids, self.generation_kwargs, room, precise, decoder=decoder)
+            return sample(policy, prompt_ids, self.generation_kwargs, room, precise, decoder=self._decoder)
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, **kwargs: Any
