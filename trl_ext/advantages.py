@@ -25,10 +25,15 @@ def masked_moments(x: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_
     return mean, masked_mean((x - mean).square(), mask, sum_over_ranks)
 
 
-def whiten(x: Tensor, mask: Tensor, keep_mean: bool = False, sum_over_ranks: SumOverRanks = _one_rank) -> Tensor:
-    """Give `x` unit variance under `mask`, and zero mean unless `keep_mean`. Masked entries become 0."""
+def whiten(
+    x: Tensor, mask: Tensor, keep_mean: bool = False, sum_over_ranks: SumOverRanks = _one_rank, damping: float = 0.0
+) -> Tensor:
+    """Give `x` unit variance under `mask`, and zero mean unless `keep_mean`. Masked entries become 0.
+
+    `damping` is added to the variance, so that an `x` that holds only noise stays small.
+    """
     mean, var = masked_moments(x, mask, sum_over_ranks)
-    whitened = (x - mean) * torch.rsqrt(var + 1e-8)
+    whitened = (x - mean) * torch.rsqrt(var + damping + 1e-8)
     return (whitened + mean if keep_mean else whitened).where(mask, 0.0)
 
 
@@ -95,5 +100,7 @@ def group_advantages(scores: Tensor, group_size: int, scale: str) -> Tensor:
     if scale != "none":
         pools = groups if scale == "group" else groups.view(1, -1)
         squares = (pools - pools.nanmean(dim=1, keepdim=True)).square().nansum(dim=1, keepdim=True)
-        advantages /= (squares / ((~pools.isnan()).sum(dim=1, keepdim=True) - 1)).sqrt() + 1e-4
+        # TRL's 1e-4 would drown rewards in a small unit, so for those it shrinks with their spread.
+        epsilon = (advantages.square().nanmean().sqrt() / 100).clamp(max=1e-4)
+        advantages /= (squares / ((~pools.isnan()).sum(dim=1, keepdim=True) - 1)).sqrt() + epsilon
     return advantages.flatten().nan_to_num().float()

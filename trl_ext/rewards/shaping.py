@@ -3,23 +3,11 @@
 import torch
 from torch import Tensor
 
-from .running import RunningMeanStd
-
 
 def total_scores(rewards: Tensor, weights: Tensor, truncated: Tensor, missing_eos_penalty: float | None) -> Tensor:
     """The weighted sum of `rewards` (B, functions), less the penalty where no stop token ended the completion."""
     scores = (rewards * weights).nansum(dim=1) - (missing_eos_penalty or 0.0) * truncated
     return scores.masked_fill(rewards.isnan().all(dim=1), torch.nan)
-
-
-def normalize_scores(scores: Tensor, method: str, running: RunningMeanStd, update: bool, clip: float | None) -> Tensor:
-    """Standardise `scores` by the `"running"` statistics, by those of this `"batch"`, or by `"none"`; then clip."""
-    if method != "none":
-        statistics = running if method == "running" else RunningMeanStd()
-        if update or method == "batch":
-            statistics.update(scores[~scores.isnan()])
-        scores = statistics(scores)
-    return scores if clip is None else scores.clamp(-clip, clip)
 
 
 def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class GRPOTrainer(OnlineTrainer):
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
         batch = super()._generate_and_score_completions(inputs)
-        if self.args.shapes_scores or self.advantage_func:
+        if self.args.multi_objective_aggregation == "sum_then_normalize":
             batch["advantages"] = self._with_demo_advantage(self._own_rows(self._group_advantages()), batch)
         self._note_advantages(batch)
         return batch

@@ -182,8 +182,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
         # With the rollout in hand, a run resumes exactly between any two updates. One with images is sampled again.
         if self._step_in_rollout and self._rollout and "images" not in self._rollout:
             save_file({name: x.contiguous() for name, x in self._rollout.items()}, self._rollout_file(folder))
-        statistics = {name: x.item() for name, x in self.reward_stats.state_dict().items()}
-        return {"micro_batches": self._step, "rollouts": self.rollouts_made, "reward_stats": statistics}
+        return {"micro_batches": self._step, "rollouts": self.rollouts_made, "reward_scale": self.reward_scale.state()}
 
     def _load_state(self, folder: Path, state: dict[str, Any]) -> None:
         if self.reference:
@@ -193,8 +192,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
         self._step = state["micro_batches"]
         samples_again = self._step_in_rollout and self._rollout is None
         self.rollouts_made = state.get("rollouts", self._rollouts_begun) - bool(samples_again)
-        statistics = {name: torch.tensor(x, dtype=torch.float64) for name, x in state["reward_stats"].items()}
-        self.reward_stats.load_state_dict(statistics)
+        self.reward_scale.load(state["reward_scale"])
 
     def _rollout_file(self, folder: Path) -> Path:
         return folder / f"rollout_{self.accelerator.process_index}_of_{self.accelerator.num_processes}.safetensors"

@@ -17,7 +17,7 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
     )
     reward_normalization: str = setting(
         "none",
-        "Standardise scores by the statistics of all rollouts so far ('running'), of this one ('batch'), or 'none'.",
+        "Standardise scores by the statistics of recent rollouts ('running'), of this one ('batch'), or 'none'.",
         allowed=("running", "batch", "none"),
     )
     reward_clip: float | None = setting(None, "Clip normalised scores to plus or minus this.", positive=True)

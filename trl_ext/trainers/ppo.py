@@ -92,7 +92,7 @@ class PPOTrainer(CriticUpdates):
         if self.token_reward_funcs:
             dense = credit_to_policy(self._dense_rewards(batch), mask)
             self._record_sum("objective/token_rewards", dense, mask)
-            rewards += dense
+            rewards += dense / self._scaled.token_unit
         if args.kl_target and self.model.training and not self._is_warming_up:
             self.beta = adapt_kl_coefficient(self.beta, mean_kl, args.kl_target, len(self._scores), args.kl_horizon)
         if args.whiten_rewards:
@@ -124,7 +124,9 @@ class PPOTrainer(CriticUpdates):
             values = batch.get("old_values", torch.zeros_like(rewards)).where(mask, 0.0)
             advantages = checked_like(self.advantage_func(rewards, values, mask), mask, "advantage_func")
         if args.whiten_advantages:
-            advantages = whiten(advantages, mask, sum_over_ranks=self._sum_over_ranks)
+            # Where the scores hardly differ, the advantages are the critic's noise, which must not grow to full size.
+            damping = self._scaled.missing_variance
+            advantages = whiten(advantages, mask, sum_over_ranks=self._sum_over_ranks, damping=damping)
         return self._with_demo_advantage(advantages, batch)
 
     # The policy's updates
@@ -176,6 +178,7 @@ class PPOTrainer(CriticUpdates):
     def _eval_loss(self, model: Any, batch: Batch) -> Tensor:
         """Minus what PPO maximises: the rewards less beta times the KL. The surrogate of a fresh sample is always 0."""
         score, dense, kl = (
-            self._metrics["eval"].get(f"objective/{name}", [0.0])[-1] for name in ("scores", "token_rewards", "kl")
+            np.nan_to_num(self._metrics["eval"].get(f"objective/{name}", [0.0])[-1]).item()
+            for name in ("scores", "token_rewards", "kl")
         )
         return torch.tensor(self.beta * kl - score - dense, device=self.accelerator.device)

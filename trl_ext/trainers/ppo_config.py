@@ -31,7 +31,7 @@ class PPOConfig(OnlineConfig):
     disable_dropout: bool = setting(True, "Switch off dropout, which would add noise to every probability ratio.")
     reward_normalization: str = setting(
         "running",
-        "Standardise scores by the statistics of all rollouts so far ('running'), of this one ('batch'), or 'none'.",
+        "Standardise scores by the statistics of recent rollouts ('running'), of this one ('batch'), or 'none'.",
         allowed=("running", "batch", "none"),
     )
 

@@ -10,6 +10,7 @@ from ..overrides import replaced
 ENDLESS = 10**12
 _HEADLINES = {
     "objective/scores": "score",
+    "objective/token_rewards": "token rewards",
     "objective/kl": "KL",
     "entropy": "entropy",
     "completions/mean_length": "length",

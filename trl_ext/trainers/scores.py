@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..overrides import replaced
-from ..rewards import ModelReward, RunningMeanStd
+from ..rewards import ModelReward
 from ..rewards.checks import checked
-from ..rewards.shaping import normalize_scores, total_scores
+from ..rewards.scale import RewardScale
+from ..rewards.shaping import total_scores
 from ..rollout.batch import Batch, policy_mask
 from .demonstrations import Demonstrations
 from .reward_sources import with_context
@@ -28,7 +29,8 @@ class Scores(Demonstrations):
                 function.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
                     self.accelerator.mixed_precision
                 )
-        self.reward_stats = RunningMeanStd()
+        self.reward_scale = RewardScale(self.args.reward_normalization, self.args.reward_clip)
+        self.reward_stats = self.reward_scale.scores
 
     def _calculate_rewards(
         self, inputs: Any, prompts: Any, completions: Any, completion_ids: list[list[int]]
@@ -46,9 +48,12 @@ class Scores(Demonstrations):
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids)
         truncated = [not ids or ids[-1] not in self.eos_token_ids for ids in completion_ids]
         self._truncated = torch.tensor(truncated, device=rewards.device)
-        weights = (self.reward_weights * ~torch.tensor(self._per_token)).to(rewards.device)
-        all_truncated = self.accelerator.gather(self._truncated)
-        self._scores = total_scores(rewards, weights, all_truncated, self.args.missing_eos_penalty)
+        weights, per_token = self.reward_weights.to(rewards.device), torch.tensor(self._per_token)
+        all_truncated, penalty = self.accelerator.gather(self._truncated), self.args.missing_eos_penalty
+        self._scores = total_scores(rewards[:, ~per_token], weights[~per_token], all_truncated, penalty)
+        # A row without a score pays the penalty out of its token rewards.
+        pays = all_truncated & self._scores.isnan()
+        self._token_sums = total_scores(rewards[:, per_token], weights[per_token], pays, penalty)
         return rewards
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
@@ -61,15 +66,18 @@ class Scores(Demonstrations):
             self._record("demo/sampled_scores", self._scores[~is_demo].nanmean())
         batch["raw_scores"] = self._own_rows(self._scores)
         apart = self._set_apart(batch)
-        judged = self._scores.masked_fill(self.accelerator.gather(apart), torch.nan)
-        method, clip = self.args.reward_normalization, self.args.reward_clip
-        self._scores = normalize_scores(judged, method, self.reward_stats, self.model.training, clip)
+        is_apart = self.accelerator.gather(apart)
+        judged, token_sums = (x.masked_fill(is_apart, torch.nan) for x in (self._scores, self._token_sums))
+        self._scaled = self.reward_scale(judged, token_sums, update=self.model.training)
+        self._scores = self._scaled.scores
+        penalties = self._truncated * (self.args.missing_eos_penalty or 0.0) / self._scaled.token_unit
         scores = self._own_rows(self._scores)
-        batch["completion_mask"] = batch["completion_mask"] * (apart | ~scores.isnan())[:, None]
+        is_rewarded = ~(scores.isnan() & self._own_rows(token_sums).isnan())
+        batch["completion_mask"] = batch["completion_mask"] * (apart | is_rewarded)[:, None]
         batch["num_items_in_batch"] = self._sum_over_ranks(policy_mask(batch).sum())
         if "is_demo" in batch:
             batch["demo_tokens"] = self._sum_over_ranks(policy_mask(batch)[batch["is_demo"]].sum())
-        return batch | {"scores": scores.nan_to_num(), "truncated": self._truncated}
+        return batch | {"scores": scores.where(~scores.isnan(), -penalties), "truncated": self._truncated}
 
     def _dense_rewards(self, batch: Batch) -> Tensor:
         """(B, T), the sum of what the `token_reward_funcs` returned for the last rollout."""
