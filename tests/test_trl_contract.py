@@ -16,6 +16,9 @@ EXTENDED = {
     "_generate_single_turn": "prompt_ids images num_generations",
     "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size",
     "_generate": "prompts",
+    "_evaluate": "trial ignore_keys_for_eval skip_scheduler",
+    "_get_grad_norm": "model grad_norm",
+    "_run_epoch": "model epoch train_dataloader",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
     "_push_from_checkpoint": "checkpoint_folder",
     "_prepare_inputs": "generation_batch",
@@ -29,7 +32,7 @@ EXTENDED = {
     "_save_checkpoint": "model trial",
 }
 READ = "_get_image_inputs _get_output_dir _is_vlm _logs _metrics _name _paper"
-READ += " _finalize_training _finish_current_push _load_rng_state _run_epoch _step _tag_names _tokenizer"
+READ += " _finalize_training _finish_current_push _load_rng_state _step _tag_names _tokenizer"
 
 
 def test_we_extend_exactly_these_private_methods_with_these_arguments():

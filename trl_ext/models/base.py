@@ -10,6 +10,8 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from .. import hub
+from ..files import files_in
 from .backbone import backbone_of
 from .loading import load_model
 from .value_head import ValueHead
@@ -38,14 +40,14 @@ class ModelWithValueHead(nn.Module):
         raise NotImplementedError
 
     def push_to_hub(
-        self, repo_id: str, private: bool | None = None, token: str | None = None, **upload_kwargs: Any
+        self, repo_id: str, private: bool | None = None, token: str | None = None, **commit: Any
     ) -> CommitInfo:
-        """Upload what `save_pretrained` writes. `upload_kwargs` go to `huggingface_hub.upload_folder`."""
-        api = HfApi(token=token)
-        repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        """Upload what `save_pretrained` writes. `commit` takes `commit_message`, `revision`, `create_pr` and so on."""
+        repo_id = HfApi(token=token).create_repo(repo_id, private=private, exist_ok=True).repo_id
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
-            return api.upload_folder(repo_id=repo_id, folder_path=folder, **upload_kwargs)
+            files = hub.publishable(Path(folder), files_in(Path(folder)))
+            return hub.upload(repo_id, files, token, **{"commit_message": "Upload model"} | commit)
 
 
 def new_head(model: PreTrainedModel | PeftModel) -> ValueHead:

@@ -10,7 +10,7 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
-from ..trainers.checkpoints import MANIFEST
+from ..trainers.manifest import MANIFEST
 from .ray_queue import start_ray
 
 

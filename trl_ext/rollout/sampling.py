@@ -17,6 +17,7 @@ from .kv_cache import KVCache, Prefill
 from .linear import fixed_weights
 from .lm_head import LMHead
 from .packing import Packing, split_by_tokens
+from .stopping import StopStrings
 
 _SETTINGS = {
     "bos_token_id",
@@ -52,6 +53,7 @@ def sample(
     cast_lm_head_to_fp32: bool = False,
     check_every: int | None = None,
     decoder: type[Decoder] = Decoder,
+    stop_strings: StopStrings | None = None,
 ) -> list[list[int]]:
     """Sample a completion for each prompt, with its stop token if it reached one.
 
@@ -60,6 +62,7 @@ def sample(
         prefill_tokens: The most prompt tokens to read in one pass.
         check_every: Steps between looks for finished rows.
         decoder: How to run a step. `ReplayingDecoder` needs CUDA.
+        stop_strings: A row that holds one is finished. What follows it in the row means nothing.
     """
     backbone, device, max_new_tokens = model.base_model, model.device, settings["max_new_tokens"]
     check_every = check_every or (1 if device.type == "cpu" else _ACCELERATOR_CHECK_EVERY)
@@ -84,7 +87,11 @@ def sample(
             chosen = _draw(processors(tokens[live, : width + step], logits_of(hidden)))
             tokens[live, width + step] = chosen
             finished |= torch.isin(chosen, stop_ids)
-            if (step + 1) % check_every == 0 and decode.is_worth_dropping(finished):
+            checks = (step + 1) % check_every == 0
+            if checks and stop_strings:
+                so_far = tokens[live, width : width + step + 1].tolist()
+                finished |= finished.new_tensor([stop_strings.end_in(ids, check_every) for ids in so_far])
+            if checks and decode.is_worth_dropping(finished):
                 kept = cache.drop(finished)
                 live, chosen, finished = live[kept], chosen[kept], finished[kept]
             if len(live) == 0 or step + 1 == max_new_tokens:

@@ -1,19 +1,23 @@
 """What all our trainers do to the model they are given."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
+from accelerate.utils import broadcast
 from torch import Tensor
 from transformers import Trainer
 
 from ..models.gradients import adding_gradients_in_place
 from ..models.preparation import keep_updates_exact, speed_up
-from ..models.sharding import whole_state
+from ..models.sharding import plain_weights, whole_state
 from ..rollout.llama_layer import fuse_llama_layers
 from ..rollout.scoring import is_fast
+from ..run_folder import RunFolder
+from .interrupts import on_every_rank
 from .recorder import Recorder
 
 
@@ -21,17 +25,22 @@ class BaseTrainer(Trainer):
     """Sits between a TRL trainer and `transformers.Trainer`, where the model has been loaded and wrapped."""
 
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
+        kwargs["args"].hide_secrets()
         if kwargs["args"].deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
             keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
         super().__init__(model, *args, **kwargs)
+        self.folder = RunFolder(self.args.output_dir)
+        self.is_optimizer_given, self.is_schedule_given = self.optimizer is not None, self.lr_scheduler is not None
+        self.share_weights(model)  # before any copy is made of it
         self.base_fingerprint = None if self.is_sharded else _fingerprint(model)
         if self.accelerator.is_fsdp2 and (policy := self.accelerator.state.fsdp_plugin.mixed_precision_policy):
             # accelerate would round the log-probs that the model returns, and the sums of gradients, to bf16.
             policy = dataclasses.replace(policy, output_dtype=None, reduce_dtype=torch.float32)
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
         prepare_layers(model, self)
-        self.recorder = Recorder(getattr(self.processing_class, "tokenizer", self.processing_class))
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self.recorder = Recorder(tokenizer, claim_folder=lambda: self.folder.claim())
         self.add_callback(self.recorder)
         # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
         if use_cache is not None:
@@ -64,8 +73,30 @@ class BaseTrainer(Trainer):
             super().save_model(output_dir, _internal_call)
             return
         self._save(output_dir, whole_state(self.accelerator.unwrap_model(self.model), self.args.should_save))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def share_weights(self, model: Any) -> None:
+        """Under DDP, give `model` rank 0's weights. Those that were drawn at random may differ between ranks."""
+        if self.accelerator.num_processes > 1 and self.has_known_engine and not self.is_sharded:
+            for weight in plain_weights(model):
+                weight.data.copy_(broadcast(weight.data.to(self.accelerator.device).contiguous()))
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        norm = super()._get_grad_norm(model, grad_norm)
+        if self.accelerator.mixed_precision != "fp16":  # whose scaler expects overflows, and skips them
+            has_overflowed = self.is_deepspeed_enabled and getattr(model.optimizer, "overflow", False)
+            self.check_gradients(model, torch.inf if has_overflowed else norm or 0.0, "model")
+        return norm
+
+    def check_gradients(self, module: Any, norm: Tensor | float, owner: str) -> None:
+        """Stop before gradients that are not finite reach the weights. Their `norm` is the same on every rank."""
+        if not math.isfinite(norm):
+            module.zero_grad()
+            raise on_every_rank(
+                FloatingPointError(
+                    f"The {owner}'s gradient in step {self.state.global_step + 1} is NaN or infinite, and was not "
+                    "applied. Check the data and any loss of your own, or lower `learning_rate`."
+                )
+            )
 
     @property
     def _mode(self) -> str:

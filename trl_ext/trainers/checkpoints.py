@@ -1,32 +1,30 @@
-"""Checkpoints that are either whole or absent."""
+"""Checkpoints that are either whole or absent, and resuming from them."""
 
-import hashlib
-import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import xxhash
+from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, rotate_checkpoints
 
 from ..models.loading import restore_weights
 from ..overrides import replaced
+from ..run_folder import RunFolder
+from . import schedules
 from .interrupts import Interruptible
-from .model_card import SettingsInCard
-
-FORMAT_VERSION = 1
-MANIFEST = "trl_ext_checkpoint.json"
-# Hub pushes leave out names that begin with an underscore.
-_STAGING = "_saving"
-_EDITABLE = (".json", ".md", ".jinja", ".txt")
+from .manifest import Manifest, settings_to_compare
+from .outputs import Outputs
 
 
-class WholeCheckpoints(Interruptible, SettingsInCard):
+class WholeCheckpoints(Interruptible, Outputs):
     """Writes a checkpoint aside and renames it into place, with a manifest by which a resume checks it.
 
     Subclasses add to a checkpoint through `_identity`, `_save_state` and `_load_state`.
     """
+
+    _resumed: Manifest
 
     def _identity(self) -> dict[str, Any]:
         """What a run must have in common with a checkpoint to resume from it."""
@@ -47,10 +45,9 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
         """Take back what `_save_state` wrote and returned."""
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        run = Path(self._get_output_dir(trial))
-        staging, name = run / _STAGING, f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        run, staging, name = self.folder.path, self.folder.staging, _name(self.state.global_step)
         if self.args.should_save:
-            shutil.rmtree(staging, ignore_errors=True)
+            self.folder.prepare_to_save()
         self.accelerator.wait_for_everyone()
         (staging / name).mkdir(parents=True, exist_ok=True)
         try:
@@ -77,57 +74,40 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run / name))
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.args.push_to_hub and output_dir is None and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)  # which saves
-        else:
-            super().save_model(output_dir, _internal_call)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        # transformers creates the repository before it saves, and that may fail.
-        self.save_model(_internal_call=True)
-        with replaced(self, save_model=lambda **_: None):
-            return super().push_to_hub(*args, **kwargs)
-
     def _write_manifest(self, folder: Path, state: dict[str, Any]) -> None:
-        sizes = {
-            path.relative_to(folder).as_posix(): path.stat().st_size for path in folder.rglob("*") if path.is_file()
-        }
-        manifest = {"format_version": FORMAT_VERSION, "identity": self._identity(), "state": state, "files": sizes}
-        manifest["checksums"] = {name: _checksum(folder / name) for name in sizes if not name.endswith(_EDITABLE)}
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
-
-    def _check_manifest(self, checkpoint: str) -> None:
-        try:
-            manifest = json.loads(Path(checkpoint, MANIFEST).read_bytes())
-        except (OSError, ValueError) as error:
-            raise ValueError(f"{checkpoint} is not a trl-ext checkpoint: cannot read its {MANIFEST}.") from error
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"{checkpoint} has format version {manifest['format_version']}. Upgrade trl-ext to read it."
-            )
-        for name, ours in self._identity().items():
-            if (theirs := manifest["identity"].get(name, ours)) != ours:
-                raise ValueError(f"{checkpoint} is from another run: its {name} is {theirs!r}, and ours is {ours!r}.")
-        for name, size in manifest["files"].items():
-            path = Path(checkpoint, name)
-            if not path.is_file() or path.stat().st_size != size:
-                raise ValueError(
-                    f"{checkpoint} is damaged: {name} is missing or cut short. Resume from an earlier one."
-                )
-        for name, checksum in manifest.get("checksums", {}).items():
-            if _checksum(Path(checkpoint, name)) != checksum:
-                raise ValueError(f"{checkpoint} is damaged: {name} has changed. Resume from an earlier one.")
+        Manifest(self._identity(), state, settings_to_compare(self.args, self.args.world_size)).write(folder)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = resume_from_checkpoint
-        if checkpoint is True:
+        if self.args.max_steps == 0 or (self.args.max_steps < 0 and self.args.num_train_epochs <= 0):
+            raise ValueError("With `max_steps` or `num_train_epochs` at 0, there is nothing to train.")
+        checkpoint, folder = self._checked(resume_from_checkpoint), RunFolder(self.args.output_dir)
+        with folder.locked() if self.args.should_save else nullcontext():
+            self.folder = folder
+            if self.args.should_save and checkpoint and folder.is_at(checkpoint.resolve().parent):
+                folder.take_over(TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME)).global_step)
+            if self.args.should_save:
+                self._check_folder()
+            if checkpoint and not self.is_optimizer_given:
+                self.optimizer = None  # one from an earlier call has the settings of that time
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+
+    def _checked(self, checkpoint: Any) -> Path | None:
+        """The folder that `resume_from_checkpoint` means, once it is known to fit this run."""
+        if not checkpoint:
+            return None
+        if str(checkpoint).lower() in ("true", "last"):
             checkpoint = Path(self.args.output_dir).is_dir() and get_last_checkpoint(self.args.output_dir)
             if not checkpoint:
                 raise ValueError(f"{self.args.output_dir} has no checkpoint to resume from.")
-        if checkpoint:
-            self._check_manifest(checkpoint)
-        return super().train(str(checkpoint) if checkpoint else None, *args, **kwargs)
+        self._resumed = manifest = Manifest.read(folder := Path(checkpoint))
+        manifest.check_identity(folder, self._identity())
+        manifest.check_files(folder)
+        manifest.check_settings(folder, self.args, reads_data=self.train_dataset is not None)
+        return folder
+
+    def _run_epoch(self, **loop: Any) -> None:
+        if self.state.global_step < self.state.max_steps:  # or a finished run would take one more step when resumed
+            super()._run_epoch(**loop)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if self.is_fsdp_enabled:
@@ -138,11 +118,20 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
     def _restore_policy(self, checkpoint: str) -> None:
         restore_weights(self.model, checkpoint)
 
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        scheduler = super().create_scheduler(*args, **kwargs)
+        self._optimizer_settings = schedules.settings_of(scheduler)  # before any engine loads a checkpoint's
+        return scheduler
+
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        state = json.loads(Path(checkpoint, MANIFEST).read_bytes())["state"]
         super()._load_optimizer_and_scheduler(checkpoint)
-        if state:
-            self._load_state(Path(checkpoint), state)
+        schedules.restore_settings(self.lr_scheduler, self._optimizer_settings)
+        self.state.compute_steps(self.args, self.state.max_steps)
+        # The run may have moved since it noted its best checkpoint, and another may have that path now.
+        best = Path(checkpoint).with_name(_name(self.state.best_global_step))
+        self.state.best_model_checkpoint = str(best) if best.is_dir() else None
+        if self._resumed.state:
+            self._load_state(Path(checkpoint), self._resumed.state)
 
     def _load_best_model(self) -> None:
         if self.is_sharded:
@@ -151,6 +140,5 @@ class WholeCheckpoints(Interruptible, SettingsInCard):
             self._restore_policy(self.state.best_model_checkpoint)
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+def _name(step: int | None) -> str:
+    return f"{PREFIX_CHECKPOINT_DIR}-{step}"

@@ -41,16 +41,28 @@ class BaseConfig:
 
     def __post_init__(self: Any) -> None:
         self.use_cpu = self.use_cpu or not has_accelerator()
-        self.hub_token = self.hub_token and _Secret(self.hub_token)
         if self.bf16 is None:
             self.bf16 = not self.fp16 and has_fast_bf16(self.use_cpu)
         for entry in fields(self):
             self._check(entry.name, **getattr(entry.metadata.get("help"), "limits", {}))
         super().__post_init__()  # type: ignore[misc]
+        self.hide_secrets()
         if self.use_cpu:
             bound_kernel_caches()
         if self.use_cpu and self.world_size == 1:
             use_all_cores()
+
+    def hide_secrets(self: Any) -> None:
+        self.hub_token = self.hub_token and _Secret(self.hub_token)
+        if isinstance(loading := self.model_init_kwargs, dict) and isinstance(loading.get("token"), str):
+            self.model_init_kwargs = loading | {"token": _Secret(loading["token"])}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as trackers get them."""
+        values = super().to_dict()  # type: ignore[misc]
+        if "token" in (loading := values["model_init_kwargs"] or {}):
+            values["model_init_kwargs"] = loading | {"token": "<TOKEN>"}
+        return values
 
     def _check(self, name: str, allowed: Any = None, bounds: Any = None, positive: bool = False) -> None:
         value = getattr(self, name, None)

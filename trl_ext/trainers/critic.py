@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
-from transformers import get_scheduler
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ..losses.lm import IGNORED
@@ -20,6 +19,7 @@ from ..models.value_model import ValueModel
 from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
 from ..rollout.scoring import run_padded
+from . import schedules
 from .opening import loading_options, open_companion
 
 _OPTIMIZER_FILE = "critic_optimizer.pt"
@@ -54,19 +54,29 @@ class Critic:
             shard(self.model.backbone, trainer.accelerator.device, trainer.compute_dtype)
             shard(self.head, trainer.accelerator.device)
         else:
-            self.module.to(trainer.accelerator.device)
+            trainer.share_weights(self.module.to(trainer.accelerator.device))
         self.module.train()
         self.optimizer: Any = None
 
-    def start(self, steps: int) -> None:
-        """Get ready for `steps` updates, with the kind of optimiser that the policy has."""
-        args = self._args
+    def start(self, policy_steps: int) -> None:
+        """Get ready for a run of `policy_steps` updates, with the kind of optimiser that the policy has."""
+        self._args = args = _critic_args(self._trainer.args)
         if self.model and args.activation_checkpointing:
             self.model.backbone.activation_checkpointing_enable()
-        with replaced(self._trainer, args=args, optimizer=self.optimizer):
+        with replaced(self._trainer, args=args, optimizer=None):
             self.optimizer = self._trainer.create_optimizer(self.module)
-        warmup = args.get_warmup_steps(steps)
-        self.scheduler = get_scheduler(args.lr_scheduler_type, self.optimizer, warmup, steps, args.lr_scheduler_kwargs)
+        self.scheduler = schedules.new_schedule(self.optimizer, args, self._steps(policy_steps))
+
+    def stretch(self, policy_steps: int) -> None:
+        schedules.stretch(self.scheduler, self._args, self._steps(policy_steps))
+
+    def _steps(self, policy_steps: int) -> int:
+        epochs = self._args.num_iterations
+        return -(-policy_steps * (self._args.value_num_iterations or epochs) // epochs)
+
+    def note_evaluation(self, metrics: dict[str, float]) -> None:
+        if schedules.follows_metric(self._args.lr_scheduler_type):
+            self.scheduler.step(metrics[f"eval_{self._args.metric_for_best_model.removeprefix('eval_')}"])
 
     def read(self, hidden: Tensor, width: int) -> Tensor:
         """(B, width + 1) values from `hidden`: of the state before each of the last `width` tokens, and after them."""
@@ -92,11 +102,13 @@ class Critic:
         for parameter in parameters if self._trainer.accelerator.num_processes > 1 and not self._is_sharded else ():
             parameter.grad = self._trainer.accelerator.reduce(parameter.grad, "mean")
         if parameters:
-            norm = nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or torch.inf)
-            self._trainer._record("value/grad_norm", whole(norm))
-        self._trainer._record("value/learning_rate", self.scheduler.get_last_lr()[0])
+            norm = whole(nn.utils.clip_grad_norm_(parameters, self._args.max_grad_norm or torch.inf))
+            self._trainer.check_gradients(self.module, norm, "critic")
+            self._trainer._record("value/grad_norm", norm)
+        self._trainer._record("value/learning_rate", self.optimizer.param_groups[0]["lr"])
         self.optimizer.step()
-        self.scheduler.step()
+        if not schedules.follows_metric(self._args.lr_scheduler_type):
+            self.scheduler.step()
         self.module.zero_grad()
 
     def save_weights(self, folder: str | Path) -> None:
@@ -132,11 +144,13 @@ class Critic:
         state, scheduler = torch.load(
             folder / _OPTIMIZER_FILE, map_location="cpu", weights_only=True, mmap=self._is_sharded
         )
+        settings = schedules.settings_of(self.scheduler)
         if self._is_sharded:
             set_optimizer_state_dict(self.module, self.optimizer, state, options=StateDictOptions(full_state_dict=True))
         else:
             self.optimizer.load_state_dict(state)
         self.scheduler.load_state_dict(scheduler)
+        schedules.restore_settings(self.scheduler, settings)
 
 
 def _critic_args(args: Any) -> Any:

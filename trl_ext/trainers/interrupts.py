@@ -1,59 +1,89 @@
-"""Ctrl-C and SIGTERM end a run at the next step, with a checkpoint."""
+"""A signal or an error ends a run with a checkpoint of its last whole step."""
 
-import os
-import signal
-import threading
+import random
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
+
+from .signals import HeldSignal, held_signals, stop
+
+_ON_EVERY_RANK = "is_on_every_rank"
+
+
+def on_every_rank(error: Exception) -> Exception:
+    """Mark an `error` that all ranks raise at the same point. After any other they could not save together."""
+    setattr(error, _ON_EVERY_RANK, True)
+    return error
+
+
+class _LastWholeStep(TrainerCallback):
+    """Holds the way back to the end of the last step, except while the optimiser is moving the weights."""
+
+    rewind: Callable[[], None] | None = None
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.rewind = None
 
 
 class Interruptible(Trainer):
-    """A second Ctrl-C stops at once. A signal for which the program has a handler of its own is left to that."""
-
-    _signal = 0
+    _held = HeldSignal()
     _last_saved_step: int | None = None
+    _last_whole_step = _LastWholeStep()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        defaults: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        taken = [number for number in defaults if is_main_thread and signal.getsignal(number) == defaults[number]]
-        self._signal, self._last_saved_step = 0, None
-        for number in taken:
-            signal.signal(number, self._note_signal)
+        self._last_saved_step, self._last_whole_step = None, _LastWholeStep()
+        self.add_callback(self._last_whole_step)
         try:
-            output = super().train(*args, **kwargs)
+            with held_signals() as self._held:
+                try:
+                    return super().train(*args, **kwargs)
+                except Exception as error:
+                    self._save_after(error)
+                    raise
         finally:
-            for number in taken:
-                signal.signal(number, defaults[number])
-        if self._signal:
-            _stop(self._signal)
-        return output
+            self.remove_callback(self._last_whole_step)
+            self._held = HeldSignal()
 
-    def _note_signal(self, number: int, frame: Any) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal = number
-        # `print` may not be called while the progress bar is being written.
-        os.write(2, b"\nSaving a checkpoint after this step. Press Ctrl-C again to stop without one.\n")
+    def _bookmark(self) -> Callable[[], None]:
+        """A function that brings back the present state of all that a step changes before it moves the weights."""
+        device = self.accelerator.device
+        generators = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
+        for library in {torch} if device.type == "cpu" else {torch, torch.get_device_module(device)}:
+            generators.append((library.set_rng_state, library.get_rng_state()))
 
-    def _maybe_log_save_evaluate(
-        self, tr_loss: Any, grad_norm: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
-        number = self._signal
+        def rewind() -> None:
+            for restore, state in generators:
+                restore(state)  # type: ignore[operator]
+            self.model.zero_grad()
+
+        return rewind
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._last_whole_step.rewind = self._bookmark()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        number = self._held.number
         if self.accelerator.num_processes > 1:  # a signal may reach one rank alone
             number = int(self.accelerator.gather(torch.tensor(number, device=self.accelerator.device)).max())
         if number:
-            if self._last_saved_step != self.state.global_step:
-                self._save_checkpoint(model, trial)
-                self.callback_handler.on_save(self.args, self.state, self.control)
-            self._finish_current_push()
-            self.accelerator.print(f"Saved step {self.state.global_step}. `resume_from_checkpoint` goes on from it.")
-            _stop(number)
+            self._save_last_step()
+            stop(number)
 
+    def _save_after(self, error: Exception) -> None:
+        rewind = self._last_whole_step.rewind
+        if not rewind or (self.accelerator.num_processes > 1 and not hasattr(error, _ON_EVERY_RANK)):
+            return
+        try:
+            rewind()
+            self._save_last_step()
+        except Exception as failure:  # the first error is the one to show
+            error.add_note(f"Step {self.state.global_step} could not be saved: {failure!r}")
 
-def _stop(number: int) -> None:
-    """Raise, so that the program does not go on to use a half-trained model as if it were finished."""
-    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    def _save_last_step(self) -> None:
+        if self._last_saved_step != self.state.global_step:
+            self._save_checkpoint(self.model_wrapped, None)
+            self.callback_handler.on_save(self.args, self.state, self.control)
+        self._finish_current_push()
+        self.accelerator.print(f"Saved step {self.state.global_step}. `resume_from_checkpoint` goes on from it.")

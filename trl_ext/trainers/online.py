@@ -1,9 +1,9 @@
 """What PPO and GRPO share: prompts in, sampled and scored completions out."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import send_to_device
 from datasets import Dataset
 from peft import PeftModel
@@ -56,6 +56,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
     """
 
     takes_token_rewards = False
+    _changed_by_a_step: tuple[str, ...] = ("_step", "_rollout", "rollouts_made", "beta")
 
     def __init__(
         self,
@@ -94,7 +95,10 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
         if is_open:
             functions, train_dataset = functions or [_no_reward], Dataset.from_dict({"prompt": [""]})
         # TRL would reload the reference from the policy's path, and so miss any change made in memory.
-        with replaced(args, beta=0.0, sync_ref_model=False, reward_weights=weights):
+        # Its `generate` cannot honour stop strings, and it would take a completion that one ended for a cut-off one.
+        sampling = {name: x for name, x in (args.generation_kwargs or {}).items() if name != "stop_strings"}
+        ours = {"beta": 0.0, "sync_ref_model": False, "mask_truncated_completions": False}
+        with replaced(args, **ours, reward_weights=weights, generation_kwargs=sampling or None):
             super().__init__(model, functions, args, train_dataset, eval_dataset, **kwargs)
         self.train_dataset: Any = None if is_open else self.train_dataset
         self.check_engine(self._name)
@@ -160,6 +164,8 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
             logs.update({f"time/{phase}": total / steps for phase, total in seconds.items()})
             logs["tokens_per_second"] = (self.state.num_input_tokens_seen - self._last_timed[1]) / sum(seconds.values())
             self._start_timing()
+        if self.log_completions and self.is_in_train and self.args.should_save:
+            (self.folder.claim() / "completions").mkdir(exist_ok=True)
         super().log(logs, start_time)
 
     def _start_timing(self) -> None:
@@ -176,6 +182,17 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
     def _rollouts_begun(self) -> int:
         return -(-self._step // (self.args.steps_per_generation * self.num_iterations))
 
+    def _bookmark(self) -> Callable[[], None]:
+        rewind_the_rest, scale = super()._bookmark(), self.reward_scale.state()
+        values = {name: getattr(self, name) for name in self._changed_by_a_step}
+
+        def rewind() -> None:
+            rewind_the_rest()
+            self.reward_scale.load(scale)
+            vars(self).update(values)
+
+        return rewind
+
     def _save_state(self, folder: Path) -> dict[str, Any]:
         if self.reference:
             self.reference.save(folder)
@@ -189,7 +206,9 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
             self.reference.load(folder)
         if self._rollout_file(folder).exists():
             self._rollout = send_to_device(load_file(self._rollout_file(folder)), self.accelerator.device)
-        self._step = state["micro_batches"]
+        accumulated = self.args.gradient_accumulation_steps
+        before = self._resumed.settings.get("gradient_accumulation_steps", accumulated)
+        self._step = state["micro_batches"] * accumulated // before
         samples_again = self._step_in_rollout and self._rollout is None
         self.rollouts_made = state.get("rollouts", self._rollouts_begun) - bool(samples_again)
         self.reward_scale.load(state["reward_scale"])

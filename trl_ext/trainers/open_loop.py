@@ -1,5 +1,6 @@
 """`generate` and `step`, for driving training from a loop of one's own."""
 
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from numbers import Integral
@@ -10,6 +11,7 @@ import torch
 from accelerate.utils import gather_object
 
 from ..overrides import replaced
+from . import schedules
 from .given import Sample
 from .progress import ENDLESS
 from .prompts import check_prompt_list, numbered
@@ -26,6 +28,7 @@ class OpenLoop(Scores):
     """Runs `Trainer`'s own set-up once, and then its own loop over one given rollout at a time."""
 
     _loop: dict[str, Any] | None = None  # what `Trainer` passes to each of its epochs
+    _is_opening = False
 
     def resume(self, checkpoint: str | bool | None = True) -> None:
         """Go on from a `checkpoint` folder, or the last one, with `generate` and `step`."""
@@ -33,22 +36,46 @@ class OpenLoop(Scores):
         def hold(**loop: Any) -> None:
             self._loop, self.control.should_training_stop = loop, True
 
-        if self.args.max_steps <= 0 and 0 < self.args.warmup_steps < 1:
-            raise ValueError("A fractional `warmup_steps` needs `max_steps`.")
         with (
             replaced(self, get_train_dataloader=lambda: iter(()), _run_epoch=hold, _finalize_training=lambda *_: None),
-            replaced(self.args, max_steps=self.args.max_steps if self.args.max_steps > 0 else ENDLESS),
+            replaced(self, _is_opening=True),
+            replaced(self.args, max_steps=self._last_step),
         ):
             self.train(checkpoint)
-        assert self._loop is not None
+        if self._loop is None:
+            raise ValueError(
+                f"The run has taken its {self.args.max_steps} steps. Raise `max_steps`, or leave it unset."
+            )
         self._load_rng_state(self._loop["resume_from_checkpoint"])
         self.control.should_training_stop = False
 
+    @property
+    def _last_step(self) -> int:
+        if self.args.max_steps < 0 and 0 < self.args.warmup_steps < 1:
+            raise ValueError("A fractional `warmup_steps` needs `max_steps`.")
+        return ENDLESS if self.args.max_steps < 0 else self.args.max_steps
+
+    @property
+    def _steps_left(self) -> int:
+        return self._last_step - self.state.global_step
+
     def _opened(self) -> dict[str, Any]:
-        if self._loop is None:
+        if self._loop is None and self.state.global_step:  # after `train` or `finish`, everything is set up
+            self._loop = {"model": self.model_wrapped, "start_time": time.time(), "trial": None}
+            self._loop |= {"ignore_keys_for_eval": None, "epochs_trained": 0, "steps_trained_in_current_epoch": 0}
+            self.state.max_steps, self.is_in_train = self._last_step, True
+            self.control: Any = self.callback_handler.on_train_begin(self.args, self.state, self.control)
+        elif self._loop is None:
             self.resume(self.args.resume_from_checkpoint)
         assert self._loop is not None
         return self._loop
+
+    def _plan_step(self, updates: int) -> None:
+        """Before a rollout of so many `updates`, make the schedule end with the run."""
+        self.state.max_steps = self._last_step
+        if not self.is_schedule_given:
+            taken = getattr(schedules.unwrapped(self.lr_scheduler), "last_epoch", 0)  # none during a critic's warm-up
+            schedules.stretch(self.lr_scheduler, self.args, taken + self._steps_left)
 
     def finish(self) -> None:
         """End as `train()` does: close the trackers, wait for pushes, and load the best checkpoint if asked."""
@@ -79,7 +106,7 @@ class OpenLoop(Scores):
         """
         _check(prompts)
         loop, args, rows = self._opened(), self.args, len(prompts)
-        if self.state.global_step >= self.state.max_steps:
+        if self._steps_left <= 0:
             raise ValueError(f"The run has taken its {args.max_steps} steps. Raise `max_steps`, or leave it unset.")
         if self.control.should_training_stop:
             raise ValueError("A callback has stopped the run, as `trainer.control.should_training_stop` shows.")
@@ -88,6 +115,7 @@ class OpenLoop(Scores):
         accumulated = min(args.gradient_accumulation_steps, rows)
         updates = -(-rows // (args.per_device_train_batch_size * accumulated))
         updates = min(updates, rows // accumulated)
+        self._plan_step(updates * self.num_iterations)
         micro_batches = updates * accumulated * self.num_iterations
         loop = loop | {
             "train_dataloader": [[{"prompt": prompt} for prompt in prompts]] * micro_batches,

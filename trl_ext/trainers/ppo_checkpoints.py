@@ -1,10 +1,9 @@
 """Starting, saving and resuming what PPO adds to a run."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
-from ..models.value_head import CRITIC_FOLDER
+from . import schedules
 from .critic import Critic
 from .online import OnlineTrainer
 
@@ -14,6 +13,7 @@ class PPOCheckpoints(OnlineTrainer):
 
     critic: Critic | None
     _stopped_early = False  # whether `max_approx_kl` has ended the current rollout
+    _changed_by_a_step = (*OnlineTrainer._changed_by_a_step, "_stopped_early")
 
     @property
     def _is_warming_up(self) -> bool:
@@ -23,14 +23,50 @@ class PPOCheckpoints(OnlineTrainer):
     def _prepare_for_training(self, max_steps: int, *rest: Any) -> Any:
         """Stretch each schedule over the updates that its model makes."""
         args = self.args
-        if self.critic:
-            self.critic.start(-(-max_steps * (args.value_num_iterations or self.num_iterations) // self.num_iterations))
         per_rollout = args.steps_per_generation // args.gradient_accumulation_steps * self.num_iterations
-        return super()._prepare_for_training(max(max_steps - args.critic_warmup_steps * per_rollout, 1), *rest)
+        # An open loop learns only from each call how many updates a rollout makes.
+        warm_up = 0 if self._is_opening else args.critic_warmup_steps * per_rollout
+        if not self._is_opening:
+            self._check_guard(per_rollout)
+        if warm_up >= max_steps:
+            raise ValueError(
+                f"`critic_warmup_steps={args.critic_warmup_steps}` takes {warm_up} updates and the run has "
+                f"{max_steps}, so the policy would never train. Lower it, or train for longer."
+            )
+        if self.critic:
+            self.critic.start(max_steps)
+        return super()._prepare_for_training(max_steps - warm_up, *rest)
+
+    def _check_guard(self, updates: int) -> None:
+        if self.args.max_approx_kl and updates == 1 and not (self.args.ray_producers and self.args.max_staleness):
+            raise ValueError(
+                "`max_approx_kl` ends a rollout's later updates, and there is only one for each rollout. Raise "
+                "`num_iterations` or the size of a rollout, or leave it out."
+            )
+
+    def _plan_step(self, updates: int) -> None:
+        if self.state.global_step == 0:
+            self._check_guard(updates)
+        if self.rollouts_made < self.args.critic_warmup_steps and updates >= self._steps_left:
+            raise ValueError("`critic_warmup_steps` would use up `max_steps`, so the policy would never train.")
+        super()._plan_step(updates)
+        if self.critic:
+            self.critic.stretch(self.state.max_steps)
 
     def _hold_schedule(self) -> None:
         """Make the policy's schedule pass over its next step."""
-        self.lr_scheduler.step = lambda: delattr(self.lr_scheduler, "step")
+        if not schedules.follows_metric(self.args.lr_scheduler_type):
+            self.lr_scheduler.step = lambda: delattr(self.lr_scheduler, "step")
+
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> dict[str, float]:
+        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler or self._is_warming_up)
+        if self.critic and not skip_scheduler:
+            self.critic.note_evaluation(metrics)
+        return metrics
+
+    def _saved_models(self) -> list[Any]:
+        separate = self.critic and self.critic.model
+        return super()._saved_models() + ([separate.pretrained_model] if separate else [])
 
     def _identity(self) -> dict[str, Any]:
         return super()._identity() | {"critic": self.args.critic}
@@ -39,15 +75,6 @@ class PPOCheckpoints(OnlineTrainer):
         super()._save(output_dir, state_dict)
         if self.critic:
             self.critic.save_weights(output_dir or self.args.output_dir)
-
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """transformers pushes the checkpoint's policy out of the output folder. Put its critic there too."""
-        is_busy = self.push_in_progress and not self.push_in_progress.is_done() and not self.args.hub_always_push
-        if self.critic and self.is_world_process_zero() and self.args.hub_strategy != "end" and not is_busy:
-            beside = Path(self.args.output_dir, CRITIC_FOLDER)
-            shutil.copytree(Path(checkpoint_folder, CRITIC_FOLDER), beside, dirs_exist_ok=True)
-        if not is_busy:
-            super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_state(self, folder: Path) -> dict[str, Any]:
         if self.critic:

@@ -7,6 +7,7 @@ from typing import Any
 from ..losses.kl import KL_ESTIMATORS
 from .config import setting
 from .online_config import OnlineConfig
+from .schedules import follows_metric
 
 
 class _AnyGroupSize(int):
@@ -104,6 +105,9 @@ class PPOConfig(OnlineConfig):
             "A shared head learns in the policy's passes, so `value_num_iterations` needs `critic='separate'`.": (
                 self.critic == "shared" and self.value_num_iterations
             ),
+            f"`value_lr_scheduler_type={self.value_lr_scheduler_type!r}` follows evaluations, so it needs an "
+            "`eval_strategy` and a `metric_for_best_model`.": follows_metric(self.value_lr_scheduler_type)
+            and (self.eval_strategy == "no" or not self.metric_for_best_model),
             "`kl_target` scales `beta`, so `beta` must start above 0.": self.kl_target and not self.beta,
             "`mask_truncated_completions` removes the rows that `bootstrap_truncated` acts on. Set only one.": (
                 self.mask_truncated_completions and self.bootstrap_truncated

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,26 @@ _SETTINGS = ("beta", "learning_rate", "value_learning_rate", "critic", "max_comp
 class Recorder(TrainerCallback):
     """Appends each log entry to a file, and keeps rows of the first and the latest rollout."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, claim_folder: Callable[[], Path]) -> None:
+        self._tokenizer, self._claim_folder = tokenizer, claim_folder
+        self._records = self._is_resumed = False
         self._folder: Path | None = None
         self._first: list[dict[str, Any]] = []
         self._latest: tuple[int, Batch] | None = None
         self._written_at = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not args.should_save:
+        self._records, self._is_resumed = args.should_save, state.global_step > 0
+        self._folder, self._first, self._latest = None, [], None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """The record begins here, so that a run that fails before its first step leaves the folder as it was."""
+        if self._folder or not self._records:
             return
-        self._folder = folder = Path(args.output_dir, FOLDER)
-        folder.mkdir(parents=True, exist_ok=True)
-        is_resumed = state.global_step and (folder / SAMPLES).exists()
-        self._first = json.loads((folder / SAMPLES).read_bytes())[:1] if is_resumed else []
-        self._latest = None
+        self._folder = folder = self._claim_folder() / FOLDER
+        folder.mkdir(exist_ok=True)
+        if self._is_resumed and (folder / SAMPLES).exists():
+            self._first = json.loads((folder / SAMPLES).read_bytes())[:1] or self._first
         self._write_samples()
         settings = {name: getattr(args, name) for name in _SETTINGS if hasattr(args, name)}
         entries = [{"format_version": FORMAT_VERSION, "settings": settings}, *state.log_history]
@@ -41,7 +47,7 @@ class Recorder(TrainerCallback):
 
     def note(self, step: int, batch: Batch) -> None:
         """Keep some rows of a rollout. They are turned into text only when they are written."""
-        if self._folder:
+        if self._records:
             rows = slice(0, None, -(-len(batch["prompt_ids"]) // _ROWS))
             self._latest = step, {name: x[rows] for name, x in batch.items() if getattr(x, "ndim", 0)}
             self._first = self._first or [self._rollout(*self._latest)]

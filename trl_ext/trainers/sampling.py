@@ -17,7 +17,9 @@ from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
 from ..rollout.decoding import Decoder, ReplayingDecoder, has_experts, is_replayable
 from ..rollout.sampling import can_sample, sample
+from ..rollout.stopping import StopStrings
 from .clock import PhaseClock
+from .reward_sources import as_list
 
 # A pass without gradients keeps one layer's activations, and so has room for more tokens.
 NO_GRAD_ROOM = 4
@@ -35,9 +37,13 @@ class FastSampling(trl.GRPOTrainer):
 
     def _find_stop_tokens(self, declared: int | list[int] | None) -> None:
         """Add to TRL's stop tokens those that the model's config `declared`, and those of `generation_kwargs`."""
-        for ids in (declared, (self.args.generation_kwargs or {}).get("eos_token_id")):
-            self.eos_token_ids += [ids] if isinstance(ids, int) else ids or []
-        self.eos_token_ids: list[int] = [token for token in dict.fromkeys(self.eos_token_ids) if token is not None]
+        settings = self.args.generation_kwargs or {}
+        found = [*self.eos_token_ids, *as_list(declared), *as_list(settings.get("eos_token_id"))]
+        self.eos_token_ids: list[int] = [token for token in dict.fromkeys(found) if token is not None]
+        strings = as_list(settings.get("stop_strings"))
+        if not all(isinstance(string, str) and string for string in strings):
+            raise ValueError(f"Each of `stop_strings` must be text that is not empty, unlike {strings}.")
+        self.stop_strings = StopStrings(self._tokenizer, strings) if strings else None
         if not self.use_vllm:
             self.generation_kwargs["eos_token_id"] = self.generation_config.eos_token_id = self.eos_token_ids
 
@@ -94,7 +100,20 @@ class FastSampling(trl.GRPOTrainer):
 
     def _generate(self, prompts: list[Any]) -> Any:
         with self._whole_policy():
-            return super()._generate(prompts)
+            results = super()._generate(prompts)
+        self._truncated = torch.tensor([not self._has_ended(ids) for ids in results[1]], device=self.accelerator.device)
+        # TRL's figures know of no stop strings, and count a last pad token as an end.
+        lengths = torch.tensor([sum(mask) for mask in results[2]] if results[2] else list(map(len, results[1])))
+        lengths, truncated = self.accelerator.gather((lengths.to(self._truncated.device).float(), self._truncated))
+        metrics, ended = self._metrics[self._mode], lengths.new_zeros(1) if truncated.all() else lengths[~truncated]
+        metrics["completions/clipped_ratio"][-1] = float(truncated.float().mean())
+        for name in ("mean", "min", "max"):
+            metrics[f"completions/{name}_terminated_length"][-1] = float(getattr(ended, name)())
+        return results
+
+    def _has_ended(self, ids: list[int]) -> bool:
+        ends_in_string = self.stop_strings is not None and self.stop_strings.end_in(ids)
+        return ends_in_string or (bool(ids) and ids[-1] in self.eos_token_ids)
 
     def _tokenize_prompts(self, prompts: list[Any], places: list[str] | None = None) -> Any:
         prompt_ids, images = super()._tokenize_prompts(prompts)
@@ -110,6 +129,13 @@ class FastSampling(trl.GRPOTrainer):
         return prompt_ids, images
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
+        sampled = self._sample_turn(prompt_ids, images, num_generations)
+        if self.stop_strings is None:
+            return sampled
+        lengths = [self.stop_strings.length(ids) for ids in sampled[0]]
+        return tuple(rows and [row[:length] for row, length in zip(rows, lengths, strict=True)] for rows in sampled)
+
+    def _sample_turn(self, prompt_ids: list[list[int]], images: Any, num_generations: int) -> Any:
         policy = self._gathered or self.model
         lm, was_training = without_peft(policy), policy.training
         policy.eval()
@@ -129,7 +155,8 @@ class FastSampling(trl.GRPOTrainer):
     def _sample(self, policy: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
         with self.accelerator.autocast():
             room, precise = NO_GRAD_ROOM * self.tokens_per_pass, self.args.cast_lm_head_to_fp32
-            return sample(policy, prompt_ids, self.generation_kwargs, room, precise, decoder=self._decoder)
+            settings, stops = self.generation_kwargs, self.stop_strings
+            return sample(policy, prompt_ids, settings, room, precise, decoder=self._decoder, stop_strings=stops)
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, ids: Tensor, mask: Tensor, width: int, **kwargs: Any

@@ -12,6 +12,7 @@ from ..rewards.scale import RewardScale
 from ..rewards.shaping import total_scores
 from ..rollout.batch import Batch, policy_mask
 from .demonstrations import Demonstrations
+from .failures import Failures
 from .reward_sources import with_context
 
 
@@ -44,10 +45,10 @@ class Scores(Demonstrations):
                 self.reward_funcs, self.reward_func_names, self._per_token, self._returned, strict=True
             )
         ]
-        with self.clock.phase("rewards"), replaced(self, reward_funcs=functions):
+        failures = Failures()
+        with self.clock.phase("rewards"), replaced(self, reward_funcs=list(map(failures.put_off, functions))):
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids)
-        truncated = [not ids or ids[-1] not in self.eos_token_ids for ids in completion_ids]
-        self._truncated = torch.tensor(truncated, device=rewards.device)
+        failures.raise_on_every_rank()
         weights, per_token = self.reward_weights.to(rewards.device), torch.tensor(self._per_token)
         all_truncated, penalty = self.accelerator.gather(self._truncated), self.args.missing_eos_penalty
         self._scores = total_scores(rewards[:, ~per_token], weights[~per_token], all_truncated, penalty)
@@ -73,7 +74,8 @@ class Scores(Demonstrations):
         penalties = self._truncated * (self.args.missing_eos_penalty or 0.0) / self._scaled.token_unit
         scores = self._own_rows(self._scores)
         is_rewarded = ~(scores.isnan() & self._own_rows(token_sums).isnan())
-        batch["completion_mask"] = batch["completion_mask"] * (apart | is_rewarded)[:, None]
+        is_kept = (apart | is_rewarded) & ~(self._truncated & self.args.mask_truncated_completions)
+        batch["completion_mask"] = batch["completion_mask"] * is_kept[:, None]
         batch["num_items_in_batch"] = self._sum_over_ranks(policy_mask(batch).sum())
         if "is_demo" in batch:
             batch["demo_tokens"] = self._sum_over_ranks(policy_mask(batch)[batch["is_demo"]].sum())
