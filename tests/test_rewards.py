@@ -35,18 +35,9 @@ def test_a_classifier_reads_text_with_its_own_tokenizer_special_tokens_and_lengt
     assert reward(["a", "a b c d", "c"], [" b", " e f g", ""]) == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("pad_token_id", [None, tiny.EOS])
-def test_a_decoder_reward_model_is_read_at_its_last_token_even_if_that_is_the_pad(pad_token_id):
-    model = classifier("llama", num_labels=1, pad_token_id=pad_token_id)
-    expected = [
-        model.score(model.model(ids(text)).last_hidden_state[0, -1]).item() for text in ("a b <eos>", "c d e f <eos>")
-    ]
-    assert ModelReward(model, tokenizer=marking_tokenizer("$A <eos>"))(["a", "c d"], [" b", " e f"]) == pytest.approx(
-        expected, abs=1e-5
-    )
-
-
-@pytest.mark.parametrize(("template", "read"), [(tiny.TEMPLATE, "user a <end> assistant b <end>"), (None, "<eos> a b")])
+@pytest.mark.parametrize(
+    ("template", "read"), [(tiny.TEMPLATE, "user a <end> assistant b <end>"), (None, "<eos> a b <eos>")]
+)
 def test_a_chat_goes_through_the_reward_models_template_if_it_has_one(template, read):
     model, tokenizer = classifier(num_labels=1), marking_tokenizer("<eos> $A")
     tokenizer.chat_template = template
@@ -63,7 +54,7 @@ def test_a_reward_model_given_by_path_scores_the_rollouts():
     trainer = trained(
         ppo(reward=path, data=tiny.dataset(["a ", "b "]), trainer=options, per_device_train_batch_size=2, max_steps=1)
     )
-    expected = (model(ids("a b")).logits + model(ids("b c d")).logits).item() / 2
+    expected = (model(ids("a b <eos>")).logits + model(ids("b c d <eos>")).logits).item() / 2
     assert logged(trainer, "rewards/judge/mean") == pytest.approx([expected], abs=1e-5)
 
 

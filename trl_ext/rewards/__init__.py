@@ -5,5 +5,14 @@ from .model import ModelReward
 from .reasoning import ThinkAnswerReward, think_answer_format
 from .running import RunningMeanStd
 from .steps import StepReward
+from .text import text_of
 
-__all__ = ["MetricReward", "ModelReward", "RunningMeanStd", "StepReward", "ThinkAnswerReward", "think_answer_format"]
+__all__ = [
+    "MetricReward",
+    "ModelReward",
+    "RunningMeanStd",
+    "StepReward",
+    "ThinkAnswerReward",
+    "text_of",
+    "think_answer_format",
+]

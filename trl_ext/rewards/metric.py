@@ -3,7 +3,7 @@
 from numbers import Real
 from typing import Any
 
-from .text import column, text_of
+from .text import column, is_chat, text_of
 
 
 class MetricReward:
@@ -28,7 +28,7 @@ class MetricReward:
     def results(self, completions: list[Any], references: list[Any]) -> dict[str, float]:
         """The metric's numbers for these completions together. Results for each row are averaged."""
         predictions = [text_of(completion).strip() for completion in completions]
-        references = [text_of(cell) if _is_chat(cell) else cell for cell in references]
+        references = [text_of(cell) if is_chat(cell) else cell for cell in references]
         found = {}
         for name, value in self.metric.compute(
             predictions=predictions, references=references, **self.compute_kwargs
@@ -55,7 +55,3 @@ class MetricReward:
         if key not in results:
             raise ValueError(f"The metric `{self.metric.name}` gives {list(results)}. Name one of them as `key`.")
         return results[key]
-
-
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict) and "role" in cell[0]

@@ -1,23 +1,29 @@
 """A reward model or text classifier as a reward function."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftConfig, PeftModel
+from peft.utils import ModulesToSaveWrapper
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
-from ..models.backbone import context_length
+from ..models.backbone import backbone_of, context_length, without_peft
+from ..models.loading import find_file, hub_options, is_adapter, load_model
 from ..models.sharding import unpartitioned_loading
 from ..overrides import replaced
+from .model_input import ModelInput
 
 
 class ModelReward:
     """Scores prompt plus completion with a sequence classifier, through that model's own tokenizer.
 
-    Text beyond the model's length limit is cut from the start, so that the end of the completion is always judged.
+    A model with one output gives the score that `trl.RewardTrainer` gives the same text. Text beyond the model's length
+    limit is cut from the start, so that the end of the completion is always judged.
 
     Args:
-        model: An id, a path or a model.
+        model: An id, a path or a model. It may be an adapter that holds its trained head.
         label: The label whose probability is the reward. A model with one output needs none: its logit is the reward.
         tokenizer: By default, the one saved with the model.
         batch_size: Texts per forward pass.
@@ -27,25 +33,27 @@ class ModelReward:
 
     def __init__(
         self,
-        model: str | PreTrainedModel,
+        model: str | Path | PreTrainedModel | PeftModel,
         label: str | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
         batch_size: int = 16,
         chat_template_kwargs: dict[str, Any] | None = None,
         **model_init_kwargs: Any,
     ) -> None:
-        self.model = _load(model, model_init_kwargs) if isinstance(model, str) else model.eval()
+        source = str(model) if isinstance(model, str | Path) else None
+        self.model: Any = model if source is None else _load(source, model_init_kwargs)
         config = self.model.config
-        self.__name__ = config.name_or_path.rstrip("/").split("/")[-1] or type(self.model).__name__
+        self.__name__ = Path(source or config.name_or_path).name or type(self.model).__name__
         self.label_id = self._find_label(label)
-        self.batch_size = batch_size
+        # Prompt tuning hides the token ids from the model, which then cannot tell padding from text.
+        virtual_tokens = getattr(getattr(self.model, "active_peft_config", None), "num_virtual_tokens", 0)
+        self.batch_size = 1 if virtual_tokens else batch_size
         self.autocast_dtype: torch.dtype | None = None  # a trainer puts its own precision here
         self.chat_template_kwargs = chat_template_kwargs or {}
 
-        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(
-            config.name_or_path, trust_remote_code=model_init_kwargs.get("trust_remote_code", False)
-        )
-        self.max_length = min(self.tokenizer.model_max_length, context_length(config))
+        self.tokenizer = tokenizer or _load_tokenizer(source, config.name_or_path, model_init_kwargs)
+        self.max_length = min(self.tokenizer.model_max_length, context_length(config) - virtual_tokens)
+        self._input = ModelInput(self.tokenizer, self.max_length, adds_eos=config.num_labels == 1)
 
     def _find_label(self, label: str | None) -> int | None:
         labels = {name: index for index, name in self.model.config.id2label.items()}
@@ -60,33 +68,42 @@ class ModelReward:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **kwargs: Any) -> list[float]:
-        rows = self._tokenize([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
+        samples = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        tools, own_options = (kwargs.get(name) or [None] * len(samples) for name in ("tools", "chat_template_kwargs"))
+        options = [
+            self.chat_template_kwargs | ({"tools": row_tools} if row_tools else {}) | (own or {})
+            for row_tools, own in zip(tools, own_options, strict=True)
+        ]
+        rows = self._input(samples, options)
+        self._check_vocabulary(rows)
+        self.model.eval()
         lengths = torch.tensor([len(row) for row in rows])
         rewards = torch.empty(len(rows))
         for batch in lengths.argsort().split(self.batch_size):
             rewards[batch] = self._score([rows[index] for index in batch]).cpu()
         return rewards.tolist()
 
-    def _tokenize(self, texts: list[Any]) -> list[list[int]]:
-        is_chat = not isinstance(texts[0], str)
-        has_template = is_chat and self.tokenizer.chat_template is not None
-        if has_template:
-            texts = self.tokenizer.apply_chat_template(texts, tokenize=False, **self.chat_template_kwargs)
-        elif is_chat:
-            texts = ["\n".join(message.get("content") or "" for message in messages) for messages in texts]
-        with replaced(self.tokenizer, truncation_side="left"):
-            # A chat template writes the special tokens itself.
-            encoded = self.tokenizer(
-                texts, add_special_tokens=not has_template, truncation=True, max_length=self.max_length
-            )
-        return encoded["input_ids"]
+    def _knows(self, token: int | None) -> bool:
+        return token is not None and 0 <= token < self.model.config.get_text_config().vocab_size
+
+    def _check_vocabulary(self, rows: list[list[int]]) -> None:
+        for row, ids in enumerate(rows):
+            if not self._knows(token := max(ids, default=0)):
+                raise ValueError(
+                    f"Reward model `{self.__name__}` has no embedding for {self.tokenizer.decode(token)!r} (id {token})"
+                    f" in row {row} of the batch. Give it the tokenizer that it was trained with."
+                )
+
+    def _pad_id(self, rows: list[list[int]]) -> int:
+        """A decoder is read at its last token that is not this one, so it must be the one that training padded with."""
+        candidates = [self.model.config.get_text_config().pad_token_id]
+        if self.model.config.num_labels == 1:  # `trl.RewardTrainer`'s choice, which an adapter's config does not record
+            candidates = [self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, *candidates]
+        ends_no_row = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        return next(filter(self._knows, candidates), ends_no_row)
 
     def _score(self, rows: list[list[int]]) -> torch.Tensor:
-        config = self.model.config.get_text_config()
-        pad_id = config.pad_token_id
-        if pad_id is None or any(row[-1] == pad_id for row in rows):
-            # A decoder is read at its last token that is not the pad id, which must not hide a final EOS.
-            pad_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        config, pad_id = self.model.config.get_text_config(), self._pad_id(rows)
         input_ids = pad([torch.tensor(row) for row in rows], padding_value=pad_id).to(self.model.device)
         attention_mask = pad([torch.ones(len(row), dtype=torch.long) for row in rows]).to(self.model.device)
         precision = torch.autocast(self.model.device.type, self.autocast_dtype, enabled=bool(self.autocast_dtype))
@@ -98,9 +115,35 @@ class ModelReward:
         return (logits.sigmoid() if independent else logits.softmax(dim=1))[:, self.label_id]
 
 
-def _load(name: str, kwargs: dict[str, Any]) -> PreTrainedModel:
+def _load(name: str, kwargs: dict[str, Any]) -> PreTrainedModel | PeftModel:
     with unpartitioned_loading():
-        model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
-    if report["missing_keys"]:
-        raise ValueError(f"`{name}` is not a trained reward model: it has no {sorted(report['missing_keys'])}.")
+        if is_adapter(name, **kwargs):
+            if PeftConfig.from_pretrained(name, **hub_options(kwargs)).task_type not in (None, "SEQ_CLS"):
+                raise ValueError(f"`{name}` is not a trained reward model: its adapter's `task_type` is not SEQ_CLS.")
+            model = load_model(name, **kwargs | {"architecture": AutoModelForSequenceClassification, "num_labels": 1})
+            missing = _untrained_head(model)
+        else:
+            model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
+            missing = sorted(report["missing_keys"])
+    if missing:
+        raise ValueError(f"`{name}` is not a trained reward model: it has no {missing}.")
     return model
+
+
+def _untrained_head(model: PeftModel) -> list[str]:
+    """The layers above the backbone that neither the adapter nor its base has saved."""
+    if any(name.endswith("ForSequenceClassification") for name in model.config.architectures or ()):
+        return []
+    return [
+        name
+        for name, layer in without_peft(model).named_children()
+        if layer is not backbone_of(model) and list(layer.parameters()) and not isinstance(layer, ModulesToSaveWrapper)
+    ]
+
+
+def _load_tokenizer(source: str | None, base: str, kwargs: dict[str, Any]) -> PreTrainedTokenizerBase:
+    """The tokenizer saved at `source`. An adapter may have left it with its base."""
+    options = hub_options(kwargs) | {"trust_remote_code": kwargs.get("trust_remote_code", False)}
+    if source and (source == base or find_file(source, "tokenizer_config.json", **kwargs)):
+        return AutoTokenizer.from_pretrained(source, **options)
+    return AutoTokenizer.from_pretrained(base, **options | {"revision": None})

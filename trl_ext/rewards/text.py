@@ -14,3 +14,7 @@ def column(columns: dict[str, Any], name: str, reader: str) -> list[Any]:
     if name not in columns:
         raise ValueError(f"`{reader}` compares with the column `{name}`, which the dataset does not have.")
     return columns[name]
+
+
+def is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict) and "role" in cell[0]
