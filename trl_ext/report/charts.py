@@ -29,17 +29,6 @@ def colour_of(index: int) -> str:
 
 def charts(runs: list[RunRecord]) -> Iterator[Chart]:
     """Each chart for which some run has data."""
-    # GRPO logs its KL for each token, and PPO for each completion.
-    for entry in (entry for run in runs for entry in run.log):
-        for prefix in ("", "eval_"):
-            kl, length, cut_off = (
-                entry.get(prefix + key) for key in ("kl", "completions/mean_length", "completions/clipped_ratio")
-            )
-            if kl is not None and length is not None:
-                entry.setdefault(f"{prefix}objective/kl", kl * length)
-            if cut_off is not None:
-                entry[f"{prefix}eos_rate"] = 1 - cut_off
-    is_online = any(run.curve("reward")[0] for run in runs)
     for title, key, over in [
         ("Reward", "reward", "step"),
         ("KL to the reference", "objective/kl", "step"),
@@ -48,10 +37,10 @@ def charts(runs: list[RunRecord]) -> Iterator[Chart]:
         ("Completion length", "completions/mean_length", "step"),
         ("EOS rate", "eos_rate", "step"),
         ("Explained variance", "value/explained_variance", "step"),
-        ("Value loss", "loss/value", "step") if is_online else ("Loss", "loss", "step"),
+        ("Value loss", "loss/value", "step") if any(run.is_online for run in runs) else ("Loss", "loss", "step"),
         ("Preference accuracy", "rewards/accuracies", "step"),
     ]:
-        if any(run.curve(key, over)[0] for run in runs):
+        if any(run.curve(key, over)[0] or _held_out(run, key, over)[0] for run in runs):
             yield Chart(title, _image(_curves(runs, key, over)))
     if any(key.startswith("time/") for run in runs for entry in run.log for key in entry):
         yield Chart("Time per phase", _image(_phases(runs)))
@@ -71,8 +60,7 @@ def _curves(runs: list[RunRecord], key: str, over: str) -> Axes:
         xs, ys = (_averaged(values) for values in run.curve(key, over))
         is_dotted = over != "step" or len(xs) == 1
         axes.plot(xs, ys, "." if is_dotted else "-", color=colour_of(index), linewidth=1.4)
-        held_out = run.curve(f"eval_{key}", over if over == "step" else f"eval_{over}")
-        axes.plot(*held_out, "D", color=colour_of(index), markerfacecolor="white", markersize=5)
+        axes.plot(*_held_out(run, key, over), "D", color=colour_of(index), markerfacecolor="white", markersize=5)
     axes.set_xlabel("step" if over == "step" else "KL")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=over == "step"))
     if key == "eos_rate":
@@ -80,6 +68,10 @@ def _curves(runs: list[RunRecord], key: str, over: str) -> Axes:
     if key == "value/explained_variance":  # one bad rollout may lie far below
         axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
     return axes
+
+
+def _held_out(run: RunRecord, key: str, over: str) -> tuple[list[float], list[float]]:
+    return run.curve(f"eval_{key}", over if over == "step" else f"eval_{over}")
 
 
 def _averaged(values: list[float]) -> list[float]:

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 from .record import RunRecord
 
-_FEWEST_POINTS = 4
+FEWEST_POINTS = 4
 
 
 @dataclass
@@ -25,6 +25,11 @@ def quarter(run: RunRecord, key: str, which: int = -1) -> float:
     return fmean(part) if part else nan
 
 
+def points(run: RunRecord) -> int:
+    """How often the run has logged the figure that shows whether it learns."""
+    return len(run.curve("reward" if run.is_online else "loss")[0])
+
+
 def _now(run: RunRecord, name: str) -> str:
     value = run.settings.get(name)
     return name if value is None else f"{name} (now {value:g})"
@@ -33,9 +38,9 @@ def _now(run: RunRecord, name: str) -> str:
 def diagnose(run: RunRecord) -> Iterator[Finding]:
     """A comparison with NaN is false, so a rule about something that was not logged finds nothing."""
     slower = f"lower {_now(run, 'learning_rate')}"
-    rewards = run.curve("objective/scores")[1]
-    has_trend = len(rewards) >= _FEWEST_POINTS
-    if broken := [key for key in ("loss", "grad_norm") if not all(map(isfinite, run.curve(key)[1]))]:
+    has_trend = points(run) >= FEWEST_POINTS
+    watched = ("loss", "grad_norm", "loss/value", "value/grad_norm")
+    if broken := [key for key in watched if not all(isfinite(entry.get(key) or 0) for entry in run.log)]:
         yield Finding(
             "Numbers overflowed", f"{' and '.join(broken)} became NaN or infinite.", f"Resume earlier, and {slower}."
         )
@@ -76,15 +81,23 @@ def diagnose(run: RunRecord) -> Iterator[Finding]:
         evidence = f"{skipped:.0%} of late updates were skipped."
         yield Finding("Most updates are skipped", evidence, f"Raise max_approx_kl or ratio_threshold, or {slower}.")
 
-    if has_trend and all(map(isfinite, rewards)):
-        gain = quarter(run, "objective/scores") - quarter(run, "objective/scores", 0)
-        if pstdev(rewards) == 0 and not any(run.curve("reward_std")[1]):
-            remedy = "Check the reward function. If the task is too hard to stumble on, set demo_ratio."
-            yield Finding("The reward never varies", f"Every completion scored {rewards[0]:g}.", remedy)
-        elif gain <= 0:
-            evidence = f"The score changed by {gain:+.3f} from the first quarter to the last."
-            yield Finding(
-                "The reward is not rising",
-                evidence,
-                f"Raise generation_batch_size, or try another {_now(run, 'learning_rate')}.",
-            )
+    if has_trend:
+        yield from _reward_trend(run) if run.is_online else _loss_trend(run)
+
+
+def _reward_trend(run: RunRecord) -> Iterator[Finding]:
+    """It reads the reward that the page shows, of which the score lacks the token rewards."""
+    rewards, gain = run.curve("reward")[1], quarter(run, "reward") - quarter(run, "reward", 0)
+    if pstdev(rewards) == 0 and not any(run.curve("reward_std")[1]):
+        remedy = "Check the reward function. If the task is too hard to stumble on, set demo_ratio."
+        yield Finding("The reward never varies", f"Every completion's reward was {rewards[0]:g}.", remedy)
+    elif gain <= 0:
+        evidence = f"It changed by {gain:+.3g} from the first quarter to the last."
+        remedy = f"Raise generation_batch_size, or try another {_now(run, 'learning_rate')}."
+        yield Finding("The reward is not rising", evidence, remedy)
+
+
+def _loss_trend(run: RunRecord) -> Iterator[Finding]:
+    if (change := quarter(run, "loss") - quarter(run, "loss", 0)) >= 0:
+        evidence = f"It changed by {change:+.3g} from the first quarter to the last."
+        yield Finding("The loss is not falling", evidence, f"Try another {_now(run, 'learning_rate')}.")

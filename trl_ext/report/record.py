@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,36 @@ class RunRecord:
     settings: dict[str, Any]
     rollouts: list[dict[str, Any]]
 
+    def __post_init__(self) -> None:
+        self.log = [entry | _derived(entry, "") | _derived(entry, "eval_") for entry in self.log]
+
+    @property
+    def is_online(self) -> bool:
+        return any("reward" in entry or "completions/mean_length" in entry for entry in self.log)
+
     def curve(self, key: str, over: str = "step") -> tuple[list[float], list[float]]:
-        """The logged values of `over` and `key`, from the entries that have both."""
-        entries = [entry for entry in self.log if entry.get(key) is not None and entry.get(over) is not None]
+        """The logged values of `over` and `key`, from the entries in which both are finite."""
+        entries = [entry for entry in self.log if _is_number(entry.get(key)) and _is_number(entry.get(over))]
         return [entry[over] for entry in entries], [entry[key] for entry in entries]
+
+
+def _is_number(value: float | None) -> bool:
+    return value is not None and isfinite(value)
+
+
+def _derived(entry: dict[str, Any], prefix: str) -> dict[str, float]:
+    """The figures that the report shows for every trainer, where an entry has only their parts."""
+    known = {key.removeprefix(prefix): value for key, value in entry.items() if key.startswith(prefix)}
+    derived = {}
+    parts = [known[key] for key in ("objective/scores", "objective/token_rewards") if _is_number(known.get(key))]
+    if parts and not _is_number(known.get("reward")):
+        derived["reward"] = sum(parts)
+    # GRPO logs its KL for each token, and PPO for each completion.
+    if "objective/kl" not in known and None not in (known.get("kl"), known.get("completions/mean_length")):
+        derived["objective/kl"] = known["kl"] * known["completions/mean_length"]
+    if known.get("completions/clipped_ratio") is not None:
+        derived["eos_rate"] = 1 - known["completions/clipped_ratio"]
+    return {prefix + key: value for key, value in derived.items()}
 
 
 def read_run(folder: str | Path) -> RunRecord:
