@@ -43,6 +43,8 @@ RIGHT = r"""
     (3, \pi/2) | \left( 3, \frac{\pi}{2} \right) ;; \sqrt{2} | \sqrt2\text{ cm} ;; 2 > x | x < 2 ;; 1+abc | abc+1
     [0.5, \infty) | [\frac{1}{2},\infty) ;; 1+\sin x | \sin(x)+1 ;; y=3+2x | y = 2x + 3 ;; 1.414214 | \sqrt{2}
     \begin{pmatrix} 0.5 \\ 2 \end{pmatrix} | \begin{pmatrix} 1/2 \\ 2 \end{pmatrix} ;; 2 xy | 2yx ;; 1+\ln 2 | \ln 2+1
+    \frac{3}4 | 0.75 ;; 2 pi | 2\pi ;; 1 and 2 | 1, 2 ;; (b) | b ;; B | (B) Paris ;; √2 | \sqrt2 ;; 52_8 | 52_{8}
+    \theta = 30 | 30 ;; f(x) = 1 + x | x + 1
 """
 WRONG = r"""
     1:3 | 10:30 ;; 1/3 | 1:3 ;; 1:3 | 1/3 ;; 1:03 | 1:3 ;; 3 pm | 3 am ;; 3 pm | 3 ;; 2:30 PM | 4:60 PM
@@ -56,7 +58,8 @@ WRONG = r"""
     1 - 0.5 | 0.5 ;; 1/4 + 1/4 | 1/2 ;; \sqrt{49} | 7 ;; 14/2 | 7 ;; 5! | 120 ;; 6 = 7 | 7 ;; y = 7 | x = 7 ;; 1,2 | 12
     A | B ;; A or B | B ;; B, C | B ;; B) or C) | B ;; B. or C | B ;; Because | B ;; y} \boxed{x+1 | x+1 ;; . | 0
     x+2 | x+1 ;; 12345678901234567891 | 12345678901234567890 ;; \text{no} | \text{on} ;; 1/0 | 1 ;; 0.5% | 50%
-    7 tenths | 7
+    7 tenths | 7 ;; 52_7 | 52_8 ;; 52 | 52_8 ;; 7 eight | 7 ;; 10 - 20 | 20 - 30 ;; (555) 123-4567 | (123) 555-4567
+    A. no, B | A ;; 5=x+1 | x+1 ;; 5 \approx \sqrt2 | \sqrt2 ;; f'(x)+1 | f(x)+1 ;; E | E. coli
 """
 
 
@@ -202,3 +205,14 @@ def test_the_first_reward_function_in_the_docs_reads_text_and_chats(is_chat):
     data = tiny.dataset([[{"role": "user", "content": "a"}] if is_chat else "a"] * 4, answer=["b"] * 4)
     trainer = ppo(reward=names["is_right"], data=data, trainer={"rollout_func": lambda *_: rollout}, max_steps=1)
     assert logged(trained(trainer), "reward") == [0.75]
+
+
+def test_the_step_reward_in_the_docs_pays_on_chats():
+    page = (Path(__file__).parents[1] / "docs/rewards.md").read_text()
+    code = next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "StepReward" in code)
+    names = {}
+    exec(code[: code.index("args =")], names)
+    rollout = {"prompt_ids": [[7]] * 4, "completion_ids": [[8, 0]] * 4, "logprobs": None}
+    arguments = {"token_reward_funcs": names["StepReward"](names["short_steps"]), "rollout_func": lambda *_: rollout}
+    trainer = ppo(reward=None, data=tiny.dataset([QUESTION] * 4), trainer=arguments, max_steps=1)
+    assert logged(trained(trainer), "objective/token_rewards") == pytest.approx([0.1])

@@ -6,6 +6,7 @@ date as a difference, and words as a product in which the order does not matter.
 
 import re
 import string
+import unicodedata
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
@@ -15,11 +16,23 @@ _LEAD_IN = re.compile(r"^(?:the )?(?:final |correct )?(?:answer|option|choice)(?
 _WRAPPED = re.compile(
     r"""\\(?:boxed|fbox|text|textbf|mathrm|mathbf)\{(.*)\}|\\\((.*)\\\)|\\\[(.*)\\\]|\*\*(.*)\*\*|"(.*)\""""
 )
-_LAYOUT = re.compile(r"\\?\$|[€£¥]|\\(?:left|right)(?![a-z])|\\!|(?<=\d)\\,(?=\d{3})")
-_SPELLINGS = {"\N{MINUS SIGN}": "-", "{,}": ",", r"\%": "%", r"\dfrac": r"\frac", r"\tfrac": r"\frac", "π": r"\pi "}
+# Each pattern is another spelling of what follows it.
+_SPELLINGS = {
+    r"\\?\$|[€£¥]|\\(?:left|right)(?![a-z])|\\!|(?<=\d)\\,(?=\d{3})": "",
+    r"(?:\s|(?<!\\)\\[,; ])+": " ",
+    r"\N{MINUS SIGN}|\N{EN DASH}": "-",
+    r"\{,\}": ",",
+    r"\\%": "%",
+    r"\\[dt]frac": r"\\frac",
+    r"\\frac ?(?:(\d)|\{(\d+)\}) ?(\d)": r"\\frac{\1\2}{\3}",
+    r"π|(?<![\\A-Za-z])pi\b": r"\\pi ",
+    r"√(\d+)": r"\\sqrt{\1}",
+    r"(?<=\d)_\{(\d+)\}": r"_\1",
+    r"(?<=[\d}]),? and (?=[-\d\\])": ", ",
+}
 
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])(?:\)|[).:] (.*))?")
-_OTHER_CHOICE = re.compile(r"\b[A-J][).:]|\b(?:or|and) \(?[A-Ja-j]\b(?! \w)|^[A-J]$")
+_OTHER_CHOICE = re.compile(r"\b[B-H]\b|\b[AIJ](?:[).:]|$)|\b(?:or|and) \(?[a-j]\b(?! \w)")
 
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
 _NUMBER = re.compile(
@@ -30,7 +43,8 @@ _NUMBER = re.compile(
     )(?P<percent>\ ?(?:%|percent))?""",
     re.VERBOSE,
 )
-_NAMED = re.compile(r"^[A-Za-z] ?= ?")
+_NAMED = re.compile(r"^((?:[A-Za-z]|\\[a-z]+)(?:_\w|\([a-z]\))?) ?= ?")  # as in `x = 7`
+_EQUALS = re.compile(r"(?<![<>!])=")
 _UNIT = re.compile(
     r"""(?<=[\d}])(?:
         \ ?(?P<degrees>°|\^\{?\\circ\}?|degrees?)
@@ -43,33 +57,43 @@ _UNIT = re.compile(
 # Words after a number that make it another number, or no answer.
 _NOT_A_UNIT = re.compile(
     r"""\b(?:or|and|to|not|more|less|fewer|plus|minus|negative|am|pm|[ap]\.m|bc|ad|pi|xy|yz|xyz|ab|abc|percent|squared
-    |cubed|factorial|dozen|ten|hundred|thousand|\w+illion|half|halve|third|quarter|\w+th(?<!month))s?\b""",
+    |cubed|factorial|zero|one|two|three|four|five|six|seven|eight|nine
+    |dozen|ten|hundred|thousand|\w+illion|half|halve|third|quarter|\w+th(?<!month))s?\b""",
     re.VERBOSE,
 )
-_DATE_OR_CODE = re.compile(r"\d+(?:[-/. ]\d+)+")
+_DATE_OR_CODE = re.compile(r"(?:\(\d+\) ?)?\d+(?:(?: ?- ?|[/. ])\d+)+")
 _NOT_A_FORMULA = re.compile(
-    r"\d ?: ?\d|(?<![\\A-Za-z])[A-Za-z]\d|\\boxed|\b(?:to|in|of|by|at|on|is|no|am|pm)\b(?<!\\..)"
+    r"""\d\ ?:\ ?\d                      # a time or ratio
+    | (?<![\\A-Za-z])[A-Za-z]\d          # H2O
+    | \d(?:_|(?:st|nd|rd|th)\b)          # a number in another base, or an ordinal
+    | (?<!\\)\b(?:to|in|of|by|at|on|is|no|am|pm)\b
+    | '|\\approx|\\boxed                 # math-verify would drop a part
+    """,
+    re.VERBOSE,
 )
 _FUNCTIONS = re.compile(r"\\(?:begin|end)\{\w+\}|\\[A-Za-z]+|sqrt|(?:arc)?(?:sin|cos|tan)|log|exp|\b(?:and|or|inf)\b")
-_LONGEST = 2000  # characters that are still read as mathematics
+_LONGEST = 2000  # characters that are still read as more than text
 
 
 def same_answer(answer: str, reference: str) -> bool:
+    if max(len(answer), len(reference)) > _LONGEST:
+        return _words(answer) == _words(reference)
     answer, reference = _bare(answer), _bare(reference)
     if _words(answer) == _words(reference):
         return bool(answer)
-    if max(len(answer), len(reference)) > _LONGEST:
-        return False
-    if (right := _CHOICE.fullmatch(reference)) and right[1].isupper() and not right[2]:
-        chosen = _CHOICE.fullmatch(answer)
-        return bool(chosen and chosen[1].upper() == right[1] and not _OTHER_CHOICE.search(chosen[2] or ""))
+    right, chosen = _CHOICE.fullmatch(reference), _CHOICE.fullmatch(answer)
+    if right and chosen and (not right[2] or (")" in reference[:3] and not chosen[2])):  # `E. coli` is no choice
+        return chosen[1].lower() == right[1].lower() and not _OTHER_CHOICE.search(chosen[2] or "")
     if len(items := _items(reference)) > 1:
         given = _items(answer)
         return len(given) == len(items) and all(map(same_answer, given, items))
     (answer, unit), (reference, right_unit) = _without_unit(answer), _without_unit(reference)
     if unit and right_unit and unit != right_unit:
         return False
-    if _NAMED.match(answer) and _NAMED.match(reference) and answer[0] != reference[0]:
+    name, right_name = _NAMED.match(answer), _NAMED.match(reference)
+    if name and right_name and name[1] != right_name[1]:
+        return False
+    if _EQUALS.search(_NAMED.sub("", answer)) and not _EQUALS.search(reference):  # only its end would be read
         return False
     if number := _NUMBER.fullmatch(_NAMED.sub("", reference)):
         return _same_number(_NUMBER.fullmatch(_NAMED.sub("", answer)), number)
@@ -80,12 +104,11 @@ def same_answer(answer: str, reference: str) -> bool:
 
 def _bare(text: str) -> str:
     """`text` without what only presents it: a lead-in, a box, bold type, a currency sign or a full stop."""
+    text = unicodedata.normalize("NFC", text)
     for spelling, plain in _SPELLINGS.items():
-        text = text.replace(spelling, plain)
-    text = re.sub(r"(?:\s|(?<!\\)\\[,; ])+", " ", _LAYOUT.sub("", text)).strip()
-    text = re.sub(r"\\frac ?(\d)(\d)", r"\\frac{\1}{\2}", text)
+        text = re.sub(spelling, plain, text)
     while True:
-        text = _LEAD_IN.sub("", text).removesuffix(".").strip()
+        text = _LEAD_IN.sub("", text.strip()).removesuffix(".").strip()
         wrapped = _WRAPPED.fullmatch(text)
         if not wrapped or min(_depths(inner := wrapped[wrapped.lastindex or 0], "{", "}"), default=0) < 0:
             return text
@@ -157,4 +180,4 @@ def _is_formula(text: str) -> bool:
     # Three letters in a row are a word, unless they are variables such as xyz.
     runs = re.findall(r"[^\W\d_]{3,}", _FUNCTIONS.sub(" ", text))
     has_words = any(run not in string.ascii_lowercase for run in runs)
-    return min(depths) == depths[-1] == 0 and not has_words and bool(re.search(r"[\d\\+*/^=<>-]|^[a-z]$|\bpi\b", text))
+    return min(depths) == depths[-1] == 0 and not has_words and bool(re.search(r"[\d\\+*/^=<>-]|^[a-z]$", text))

@@ -41,7 +41,7 @@ class ModelReward:
         **model_init_kwargs: Any,
     ) -> None:
         source = str(model) if isinstance(model, str | Path) else None
-        self.model: Any = model if source is None else _load(source, model_init_kwargs)
+        self.model: PreTrainedModel = _load(str(model), model_init_kwargs) if isinstance(model, str | Path) else model
         config = self.model.config
         self.__name__ = Path(source or config.name_or_path).name or type(self.model).__name__
         self.label_id = self._find_label(label)
