@@ -41,6 +41,8 @@ def said_of(curves, score=None):
         ({"loss": [3, 2, 1, 0]}, [ALL_CLEAR]),
         ({"loss": [0, 1, 2, 3]}, ["not falling"]),
         ({"reward": [0, 1, 2, 3], "loss": [0, 1, 2, 3]}, [ALL_CLEAR]),
+        ({"reward": [3, 2, 1, 1], "demo/sampled_scores": [0, 0, 1, 1]}, [ALL_CLEAR]),
+        ({"reward": [0, 1, 2, 3], "demo/sampled_scores": [1, 1, 0, 0]}, ["not rising"]),
         ({"reward": [3, 2, nan, 1, 0]}, ["not rising"]),
         ({"reward": [0, 1, 2, 3], "loss/value": [1, 1, nan, nan]}, ["overflowed"]),
     ],

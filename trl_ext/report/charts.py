@@ -11,7 +11,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .record import RunRecord
+from .record import SAMPLED, RunRecord
 
 _MOST_POINTS = 300
 _PHASES = ("#264653", "#2a9d8f", "#e9c46a", "#e76f51", "#8d99ae", "#9b5de5", "#d4d4d4", "#7f5539")
@@ -31,6 +31,7 @@ def charts(runs: list[RunRecord]) -> Iterator[Chart]:
     """Each chart for which some run has data."""
     for title, key, over in [
         ("Reward", "reward", "step"),
+        ("Score without demonstrations", SAMPLED, "step"),
         ("KL to the reference", "objective/kl", "step"),
         ("Reward against KL", "reward", "objective/kl"),
         ("Entropy", "entropy", "step"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import isfinite, nan
 from statistics import fmean, pstdev
 
-from .record import RunRecord
+from .record import SAMPLED, RunRecord
 
 FEWEST_POINTS = 4
 
@@ -88,11 +88,15 @@ def diagnose(run: RunRecord) -> Iterator[Finding]:
 def _reward_trend(run: RunRecord) -> Iterator[Finding]:
     """It reads the reward that the page shows, of which the score lacks the token rewards."""
     rewards, gain = run.curve("reward")[1], quarter(run, "reward") - quarter(run, "reward", 0)
+    subject = "It"
+    # Demonstrations earn more than samples do, so the reward falls as they fade.
+    if len(run.curve(SAMPLED)[0]) >= FEWEST_POINTS and not run.curve("objective/token_rewards")[0]:
+        subject, gain = "The score without demonstrations", quarter(run, SAMPLED) - quarter(run, SAMPLED, 0)
     if pstdev(rewards) == 0 and not any(run.curve("reward_std")[1]):
         remedy = "Check the reward function. If the task is too hard to stumble on, set demo_ratio."
         yield Finding("The reward never varies", f"Every completion's reward was {rewards[0]:g}.", remedy)
     elif gain <= 0:
-        evidence = f"It changed by {gain:+.3g} from the first quarter to the last."
+        evidence = f"{subject} changed by {gain:+.3g} from the first quarter to the last."
         remedy = f"Raise generation_batch_size, or try another {_now(run, 'learning_rate')}."
         yield Finding("The reward is not rising", evidence, remedy)
 

@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 # Hub pushes leave out names that begin with an underscore, and samples hold the user's prompts.
 FOLDER = "_report"
 LOG, SAMPLES = "log.jsonl", "samples.json"
+SAMPLED = "demo/sampled_scores"
 
 
 @dataclass
