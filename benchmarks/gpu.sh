@@ -5,5 +5,5 @@ cd "$(dirname "$0")/.."
 export HF_HUB_OFFLINE=1
 failed=0
 timeout 90 python -m pytest -q tests/test_devices.py -k cuda || failed=$?
-timeout 380 python benchmarks/run.py gpu --rounds 1
+timeout 500 python benchmarks/run.py gpu --rounds 1
 exit "$failed"

@@ -58,7 +58,14 @@ def run_peer(name, machine):
     variables = peer_variables(workload.method == "ppo", machine["bf16"] and not workload.avx2) | (
         AVX2 if workload.avx2 else {}
     )
-    runs = [figures("worker.py", name, "peer", json.dumps(options), **variables) for options in workload.peer_options]
+    runs = []
+    for options in workload.peer_options:
+        try:
+            runs.append(figures("worker.py", name, "peer", json.dumps(options), **variables))
+        except RuntimeError as error:
+            if "OutOfMemoryError" not in str(error):
+                raise
+            print(f"The peer ran out of memory on {name} with {options}.", file=sys.stderr)
     return min(runs, key=lambda run: run["seconds"])
 
 

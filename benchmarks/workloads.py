@@ -67,7 +67,13 @@ GROWTH = {
 GPU_PPO = Workload("ppo", "0.5B", prompts=64, prompt_tokens=(64, 512), new_tokens=256, peer_rows=8)
 GPU = {
     "gpu-ppo-0.5B": GPU_PPO,
-    "gpu-ppo-1.5B": replace(GPU_PPO, model="1.5B", new_tokens=128, peer_rows=2),
+    "gpu-ppo-1.5B": replace(
+        GPU_PPO,
+        model="1.5B",
+        new_tokens=128,
+        peer_rows=2,
+        peer_options=({}, {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 16}),
+    ),
     "gpu-grpo-0.5B": replace(
         GPU_PPO,
         method="grpo",
@@ -75,6 +81,7 @@ GPU = {
         samples=8,
         epochs=1,
         beta=0.0,
+        peer_rows=32,
         peer_options=({}, {"use_transformers_continuous_batching": True}),
     ),
 }

@@ -34,7 +34,7 @@ def plain_ppo(policy, reference, head, rows, scores, args, optimizer_class, poli
     scores = torch.tensor(scores) - (args.missing_eos_penalty or 0) * torch.tensor(cut_off)
     logs = {"objective/scores": [scores.mean().item()], "loss/policy": [], "loss/value": []}
     if args.reward_normalization != "none":
-        scores = (scores - scores.mean()) / (scores.var(correction=0) + 1e-5).sqrt()
+        scores = (scores - scores.mean()) / scores.std(correction=0)
     scores = scores.clamp(-(args.reward_clip or 1e9), args.reward_clip or 1e9)
 
     kl = ESTIMATORS[args.kl_estimator]

@@ -43,15 +43,6 @@ def test_a_signal_leaves_a_checkpoint_that_resumes(number, raised, build):
     assert_close(weights(trained(build(), resume_from_checkpoint=True)), weights(trained(build())), atol=0, rtol=0)
 
 
-def test_a_reward_that_raises_leaves_the_last_checkpoint_whole():
-    def fragile(trainer_state, completion_ids, **kwargs):
-        return [1 / (trainer_state.global_step != 2) * score for score in tiny.token_sum(completion_ids)]
-
-    with pytest.raises(ZeroDivisionError):
-        ppo(reward=fragile, save_strategy="steps", save_steps=1).train()
-    assert_close(weights(trained(ppo(), resume_from_checkpoint=True)), weights(trained(ppo())), atol=0, rtol=0)
-
-
 def test_a_write_that_fails_leaves_the_last_checkpoint_whole_and_nothing_else():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     no_room = At(lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1])), 1)

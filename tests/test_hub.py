@@ -5,6 +5,7 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import huggingface_hub
 import pytest
@@ -31,7 +32,13 @@ class Hub(BaseHTTPRequestHandler):
                     for file in json.loads(body)["files"]
                 ]
             }
+        elif "/paths-info/" in self.path:
+            there = [name for name in parse_qs(body.decode())["paths"] if Path("arrived", name).exists()]
+            answer = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in there]
         elif "/commit/" in self.path:
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    Path("arrived", line["value"]["path"]).unlink()
             for file in [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]:
                 Path("arrived", file["path"]).parent.mkdir(parents=True, exist_ok=True)
                 Path("arrived", file["path"]).write_bytes(base64.b64decode(file["content"]))
@@ -104,3 +111,38 @@ def test_a_save_that_pushes_writes_the_model_once(monkeypatch):
     trainer.save_model()
     assert len(writes) == 1
     assert Path("arrived/model.safetensors").read_bytes() == Path("out/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("strategy", ["end", "every_save", "checkpoint"])
+def test_a_push_holds_only_this_runs_model_and_no_secret_or_local_path(strategy, model_path, tmp_path):
+    def build(**settings):
+        settings |= {"output_dir": str(tmp_path / "out"), "model_init_kwargs": {"token": "hf_secret"}}
+        return tiny.ppo(model_path, trainer={"peft_config": LoraConfig(task_type="CAUSAL_LM")}, **settings)
+
+    tiny.trained(tiny.ppo()).save_model()
+    for name in (".env", "README.md", "notes.txt"):
+        Path("out", name).write_text("private")
+    pushing = {"hub_model_id": "me/model", "push_to_hub": True, "hub_strategy": strategy, "hub_always_push": True}
+    trainer = tiny.trained(build(log_completions=True, save_strategy="steps", save_steps=2, **pushing))
+    Path("out/critic").mkdir(exist_ok=True)
+    Path("out/critic/notes.txt").write_text("private")
+    trainer.save_model()
+
+    assert {path.name for path in Path("arrived").iterdir()} - {"last-checkpoint"} == {
+        *("README.md", "adapter_config.json", "adapter_model.safetensors", "critic"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    }
+    for path in filter(Path.is_file, Path("arrived").rglob("*")):
+        assert not any(word in path.read_bytes() for word in (b"private", bytes(tmp_path))), path
+    assert not any(b"hf_secret" in path.read_bytes() for path in Path().rglob("*") if path.is_file())
+    assert "hf_secret" not in trainer.args.to_json_string() and Path("out/README.md").read_text() == "private"
+    if strategy == "checkpoint":
+        assert tiny.trained(build(max_steps=6), resume_from_checkpoint="arrived/last-checkpoint").state.global_step == 6
+
+
+def test_a_full_model_replaces_an_adapter_on_the_hub(model_path):
+    for arguments in ({"peft_config": LoraConfig(task_type="CAUSAL_LM")}, {}):
+        trainer = tiny.trained(tiny.ppo(model_path, trainer=arguments, hub_model_id="me/model"))
+        trainer.push_to_hub()
+    assert_close(AutoModelForCausalLM.from_pretrained("arrived")(IDS).logits, trainer.model(IDS).logits)
+    assert_close(ValueModel.from_pretrained("arrived")(IDS), trainer.critic.model(IDS))

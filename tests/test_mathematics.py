@@ -11,7 +11,8 @@ from trl_ext import RunningMeanStd
 from trl_ext.advantages import explained_variance, gae, whiten
 from trl_ext.losses import clipped_value_loss, kl_estimate
 from trl_ext.losses.kl import adapt_kl_coefficient
-from trl_ext.rewards.shaping import normalize_scores, token_rewards, total_scores
+from trl_ext.rewards.scale import RewardScale
+from trl_ext.rewards.shaping import token_rewards, total_scores
 
 NAN = float("nan")
 numbers = st.floats(-10, 10, width=32)
@@ -97,9 +98,9 @@ def test_scores_are_weighted_penalised_and_nan_when_unscored():
     ],
 )
 def test_normalisation(method, update, clip, expected):
-    stats = RunningMeanStd()
-    stats.update(torch.tensor([-1.0, 1.0]))
-    scores = normalize_scores(torch.tensor([3.0, 5.0, NAN]), method, stats, update, clip)
+    scale = RewardScale(method, clip)
+    scale.scores.update(torch.tensor([-1.0, 1.0]))
+    scores = scale(torch.tensor([3.0, 5.0, NAN]), torch.full([3], NAN), update).scores
     assert scores.tolist() == pytest.approx([*expected, NAN], abs=1e-4, nan_ok=True)
 
 

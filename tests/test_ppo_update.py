@@ -169,7 +169,7 @@ def test_without_a_critic_the_normalised_score_is_the_advantage():
     seen = tiny.rollouts(trainer)
     trainer.train()
     scores = torch.tensor(tiny.token_sum(COMPLETIONS.values()))
-    expected = (scores - scores.mean()) / (scores.var(correction=0) + 1e-5).sqrt()
+    expected = (scores - scores.mean()) / scores.std(correction=0)
     assert_close(seen[0]["advantages"], expected[:, None] * seen[0]["completion_mask"])
 
 

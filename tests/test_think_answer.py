@@ -216,3 +216,8 @@ def test_the_step_reward_in_the_docs_pays_on_chats():
     arguments = {"token_reward_funcs": names["StepReward"](names["short_steps"]), "rollout_func": lambda *_: rollout}
     trainer = ppo(reward=None, data=tiny.dataset([QUESTION] * 4), trainer=arguments, max_steps=1)
     assert logged(trained(trainer), "objective/token_rewards") == pytest.approx([0.1])
+
+
+def test_a_bad_reference_is_refused_before_training():
+    with pytest.raises(ValueError, match="Row 7 of the training dataset"):
+        ppo(reward=ThinkAnswerReward(), data=tiny.dataset(answer=["7"] * 7 + ["word " * 30]))

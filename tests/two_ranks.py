@@ -126,6 +126,41 @@ def check_sampling_and_resuming(engine):
     assert first != second
 
 
+def check_stopping():
+    """Trouble on one rank alone stops both, with a checkpoint that resumes at a new learning rate."""
+
+    def build(reward=tiny.token_sum, **settings):
+        return tiny.ppo("model", reward, use_cpu=False, per_device_train_batch_size=2, output_dir="stopped", **settings)
+
+    def strikes(trainer_state):
+        return trainer_state.global_step == 2 and os.environ["RANK"] == "1"
+
+    def fragile(trainer_state, **kwargs):
+        return 1 / 0 if strikes(trainer_state) else tiny.token_sum(**kwargs)
+
+    def poisoned(logps, old_logps, advantages, mask):
+        logps.register_hook(lambda grad: grad * torch.nan if strikes(nan.state) else grad)
+        return -advantages * logps
+
+    for make, error in [
+        (lambda: build(fragile), (ZeroDivisionError, RuntimeError)),
+        (lambda: build(trainer={"policy_loss_func": poisoned}), FloatingPointError),
+    ]:
+        with pytest.raises(error):
+            (nan := make()).train()
+        resumed = trained(build(learning_rate=0.125), resume_from_checkpoint="stopped/checkpoint-2")
+        assert logged(resumed, "learning_rate")[2:] == [0.125, 0.125]
+        assert all(x.isfinite().all() for x in saved(resumed, "after")["model.safetensors"].values())
+
+
+def check_models_start_alike():
+    rank = int(os.environ["RANK"])
+    models = {"value_model": tiny.model(seed=5 + rank)}
+    trainer = trained(tiny.ppo(tiny.model(seed=rank), trainer=models, use_cpu=False, per_device_train_batch_size=2))
+    assert_close(*accelerate.utils.gather_object([tiny.weights(trainer)]), atol=0, rtol=0)
+    assert logged(trainer, "objective/kl")[0] == pytest.approx(0, abs=1e-5)
+
+
 def use_cpus_as_gpus():
     """accelerate sets up its engines only on accelerators."""
     config.has_accelerator = lambda: True
@@ -146,6 +181,9 @@ if __name__ == "__main__":
     torch.save(found, f"rank{os.environ['RANK']}.pt")
     if not names:
         check_sampling_and_resuming(engine)
+        check_stopping()
+    if engine == "ddp":
+        check_models_start_alike()
     # Every check has passed. gloo's threads sometimes abort a process while Python shuts down.
     torch.distributed.barrier()
     os._exit(0)

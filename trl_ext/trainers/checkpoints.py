@@ -88,7 +88,7 @@ class WholeCheckpoints(Interruptible, Outputs):
             if self.args.should_save:
                 self._check_folder()
             if checkpoint and not self.is_optimizer_given:
-                self.optimizer = None  # one from an earlier call has the settings of that time
+                self.optimizer: Any = None  # one from an earlier call has the settings of that time
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
     def _checked(self, checkpoint: Any) -> Path | None:

@@ -50,13 +50,13 @@ class Interruptible(Trainer):
     def _bookmark(self) -> Callable[[], None]:
         """A function that brings back the present state of all that a step changes before it moves the weights."""
         device = self.accelerator.device
-        generators = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
+        generators: list[Any] = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
         for library in {torch} if device.type == "cpu" else {torch, torch.get_device_module(device)}:
             generators.append((library.set_rng_state, library.get_rng_state()))
 
         def rewind() -> None:
             for restore, state in generators:
-                restore(state)  # type: ignore[operator]
+                restore(state)
             self.model.zero_grad()
 
         return rewind

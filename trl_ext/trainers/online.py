@@ -29,7 +29,7 @@ from .produced import ProducedRollouts
 from .progress import BriefProgress
 from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
-from .reward_sources import as_functions, as_list
+from .reward_sources import as_functions, as_list, check_references
 
 _SURROGATE_SETTINGS = (
     "loss_type",
@@ -86,6 +86,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
             check_prompts(dataset, name)
             check_chat_template(dataset, name, lambda: kwargs["processing_class"] or load_processor(model, args))
         functions = as_functions(reward_funcs, reward_processing_classes, args)
+        check_references(functions, datasets)
         self.producer_arguments = {name: kwargs.get(name) for name in ("tools", "environment_factory", "rollout_func")}
         self.producer_arguments |= {"reward_funcs": functions, "token_reward_funcs": self.token_reward_funcs}
         functions = functions + self.token_reward_funcs
@@ -189,7 +190,8 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
         def rewind() -> None:
             rewind_the_rest()
             self.reward_scale.load(scale)
-            vars(self).update(values)
+            for name, value in values.items():
+                setattr(self, name, value)
 
         return rewind
 

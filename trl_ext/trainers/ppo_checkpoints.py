@@ -1,5 +1,6 @@
 """Starting, saving and resuming what PPO adds to a run."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +29,17 @@ class PPOCheckpoints(OnlineTrainer):
         warm_up = 0 if self._is_opening else args.critic_warmup_steps * per_rollout
         if not self._is_opening:
             self._check_guard(per_rollout)
-        if warm_up >= max_steps:
-            raise ValueError(
-                f"`critic_warmup_steps={args.critic_warmup_steps}` takes {warm_up} updates and the run has "
-                f"{max_steps}, so the policy would never train. Lower it, or train for longer."
-            )
+        self._check_warm_up(warm_up, max_steps)
         if self.critic:
             self.critic.start(max_steps)
-        return super()._prepare_for_training(max_steps - warm_up, *rest)
+        return super()._prepare_for_training(max(max_steps - warm_up, 1), *rest)
+
+    def _check_warm_up(self, updates: int, available: int) -> None:
+        outcome = f"`critic_warmup_steps` takes {updates} updates of the run's {available}, so the policy never trains."
+        if updates > available:
+            raise ValueError(f"{outcome} Lower it, or train for longer.")
+        if updates == available:  # a way to fit a critic alone
+            warnings.warn(outcome, stacklevel=1)
 
     def _check_guard(self, updates: int) -> None:
         if self.args.max_approx_kl and updates == 1 and not (self.args.ray_producers and self.args.max_staleness):
@@ -47,8 +51,7 @@ class PPOCheckpoints(OnlineTrainer):
     def _plan_step(self, updates: int) -> None:
         if self.state.global_step == 0:
             self._check_guard(updates)
-        if self.rollouts_made < self.args.critic_warmup_steps and updates >= self._steps_left:
-            raise ValueError("`critic_warmup_steps` would use up `max_steps`, so the policy would never train.")
+            self._check_warm_up(self.args.critic_warmup_steps * updates, self._steps_left)
         super()._plan_step(updates)
         if self.critic:
             self.critic.stretch(self.state.max_steps)
