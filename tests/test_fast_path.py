@@ -12,16 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
-from trl.trainer.utils import add_fused_lm_head, pad
+from trl.trainer.utils import pad
 
 from trl_ext.models.preparation import speed_up
 from trl_ext.rollout import cpu_attention, lm_head, packing, padded_blocks, sampling
-from trl_ext.rollout.attention import FAST_ARCHITECTURES, Attention, has_fast_path, run_backbone
+from trl_ext.rollout.attention import FAST_ARCHITECTURES, Attention, run_backbone
 from trl_ext.rollout.llama_layer import fuse_llama_layers
 from trl_ext.rollout.lm_head import STATISTICS, LMHead
 from trl_ext.rollout.packing import Packing, split_by_tokens
 from trl_ext.rollout.sampling import sample
-from trl_ext.rollout.scoring import add_fast_scoring
+from trl_ext.rollout.scoring import add_fast_scoring, is_fast
 
 # Shared prompts, a shared opening, a repeated row, and rows longer than the sliding window.
 PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 9, 10, 11, 12], [7, 13], [14], [7, 8, 9, 10, 11, 12], [7, 15, 16, 17, 18]]
@@ -50,9 +50,16 @@ def fast_model(architecture, temperature=1.0, **changes):
     model = tiny.model(architecture, **changes)
     speed_up(model)
     fuse_llama_layers(model)
-    add_fused_lm_head(model, temperature, outputs=("log_probs", "entropy"))
     add_fast_scoring(model, temperature, ("log_probs", "entropy"))
     return model
+
+
+@contextmanager
+def tokens_fed():
+    """A list that receives how many tokens each pass embeds. A hook would send the model down the plain path."""
+    counts, embed = [], F.embedding
+    with patch.object(F, "embedding", lambda ids, *args: counts.append(ids.numel()) or embed(ids, *args)):
+        yield counts
 
 
 def gradients(model, logps, entropy):
@@ -71,7 +78,7 @@ def plain_results(architecture):
 @pytest.mark.parametrize("architecture", [*FAST_ARCHITECTURES, "opt", "mamba"])
 def test_log_probs_and_gradients_equal_those_of_each_row_alone(architecture, checkpointing):
     model = fast_model(architecture, temperature=0.7)
-    assert has_fast_path(model) == (architecture in FAST_ARCHITECTURES)
+    assert is_fast(model) == (architecture in FAST_ARCHITECTURES)
     if checkpointing:
         model.activation_checkpointing_enable()
     output = model(**padded_batch(), fused_lm_head=True)
@@ -227,9 +234,8 @@ def test_samples_follow_the_distribution_of_generate(architecture, shaping):
 
 
 def test_sampling_reads_each_prompt_once_and_drops_finished_rows():
-    model, fed = tiny.model().eval(), []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    completions = sample(model, [[7, 8, 9]] * 20 + [[10, 11]] * 20, SETTINGS, prefill_tokens=64)
+    with tokens_fed() as fed:
+        completions = sample(tiny.model().eval(), [[7, 8, 9]] * 20 + [[10, 11]] * 20, SETTINGS, prefill_tokens=64)
     assert len(set(map(len, completions))) > 3
     assert fed[0] == 5
     assert sum(fed[1:]) == sum(len(completion) - 1 for completion in completions)
@@ -243,7 +249,7 @@ def test_a_model_works_as_before_after_the_fast_path_has_run():
 
 
 def test_rotary_embeddings_that_depend_on_the_batch_take_the_plain_path():
-    assert not has_fast_path(tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
+    assert not is_fast(tiny.model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
 
 
 @pytest.mark.parametrize(("window", "softcap", "dropout"), [(None, None, 0.0), (3, 1.5, 0.0), (None, None, 0.4)])
@@ -302,9 +308,9 @@ def test_the_head_sees_only_completion_tokens(monkeypatch):
 
 def test_filler_tokens_change_no_result(monkeypatch):
     monkeypatch.setattr(packing, "_ROUND_TO", 2)
-    model, fed = fast_model("llama", temperature=0.7), []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    output = model(**padded_batch(), fused_lm_head=True)
+    model = fast_model("llama", temperature=0.7)
+    with tokens_fed() as fed:
+        output = model(**padded_batch(), fused_lm_head=True)
     logps, entropy = output.log_probs[output.label_mask], output.entropy[output.label_mask]
     assert_close((logps, entropy, gradients(model, logps, entropy)), plain_results("llama"), atol=2e-4, rtol=1e-3)
     assert fed == [28]  # for 27 distinct prefixes

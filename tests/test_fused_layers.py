@@ -4,10 +4,10 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
-from test_fast_path import PROMPTS, SETTINGS
+from test_fast_path import PROMPTS, SETTINGS, tokens_fed
 from torch.testing import assert_close
-from transformers.models.llama.modeling_llama import LlamaMLP
 
+from trl_ext import AutoModelForCausalLMWithValueHead
 from trl_ext.models.preparation import speed_up
 from trl_ext.rollout.llama_layer import fuse_llama_layers
 from trl_ext.rollout.sampling import sample
@@ -72,8 +72,15 @@ def test_outputs_gradients_and_samples_equal_the_plain_ones(change, act):
 
 
 def test_the_policy_the_critic_and_the_reference_are_all_fused_by_default(monkeypatch):
-    monkeypatch.setattr(LlamaMLP, "forward", lambda *args: pytest.fail("a layer ran unfused"))
-    assert tiny.trained(tiny.ppo(tiny.model("llama"), bf16=True)).state.global_step == 4
+    # Only Llama's own norm calls this. The last one lies outside the layers.
+    norms, rsqrt = [], torch.rsqrt
+    monkeypatch.setattr(torch, "rsqrt", lambda x: norms.append(x.dim() == 3) or rsqrt(x))
+    policy = AutoModelForCausalLMWithValueHead(tiny.model("llama"))
+    policy.pretrained_model(torch.tensor([[7]]), output_hidden_states=True)  # leaves transformers' hooks on it
+    norms.clear()
+    with tokens_fed() as passes:
+        tiny.ppo(policy, bf16=True, activation_checkpointing=False).train()
+    assert sum(norms) == len(passes) > 0
 
 
 @pytest.mark.parametrize("architecture", ["llama", "granite"])

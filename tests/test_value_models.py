@@ -82,12 +82,72 @@ def test_value_heads_that_other_trainers_wrote_are_read(layout, model_path):
     expected = expected_values(lm.get_decoder())
     assert_close(AutoModelForCausalLMWithValueHead.from_pretrained(folder)(IDS), (lm(IDS).logits, None, expected))
     assert_close(ValueModel.from_pretrained(folder)(IDS), expected)
+    if layout == "trl zero-3":
+        AutoModelForCausalLMWithValueHead.from_pretrained(folder).save_pretrained("again")
+        for plain in (AutoModelForCausalLM.from_pretrained("again"), ppo(folder).model):
+            assert_close(plain(IDS).logits, lm(IDS).logits)
 
 
 @pytest.mark.parametrize("model_class", [AutoModelForCausalLMWithValueHead, ValueModel])
 def test_a_missing_head_is_reported_and_starts_at_zero(model_class, model_path):
     with pytest.warns(UserWarning, match="no value head"):
         assert not model_class.from_pretrained(model_path).v_head.summary.weight.any()
+
+
+@pytest.mark.filterwarnings("ignore:.*no value head")
+@pytest.mark.parametrize("model_class", [AutoModelForCausalLMWithValueHead, ValueModel])
+def test_a_saved_adapter_is_trainable_unless_asked_not_to_be(model_class, model_path):
+    adapter_on(model_path).save_pretrained("adapter")
+    for options, expected in [({}, True), ({"is_trainable": True}, True), ({"is_trainable": False}, False)]:
+        model = model_class.from_pretrained("adapter", **options)
+        assert any(weight.requires_grad for weight in model.pretrained_model.parameters()) == expected
+        assert model.v_head.summary.weight.requires_grad
+    assert all(
+        weight.requires_grad for weight in model_class.from_pretrained(model_path, is_trainable=False).parameters()
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*no value head")
+@pytest.mark.parametrize("model_class", [AutoModelForCausalLMWithValueHead, ValueModel])
+def test_the_heads_dropout_acts_only_in_training_mode(model_class, model_path):
+    model, hidden = model_class.from_pretrained(model_path, summary_dropout_prob=0.25), torch.ones(2000, 16)
+    model.v_head.summary.weight.data[0, 0] = 1
+    assert model.v_head(hidden).eq(1).all()
+    assert model.train().v_head(hidden).eq(0).float().mean() == pytest.approx(0.25, abs=0.04)
+
+
+@pytest.mark.filterwarnings("ignore:.*no value head")
+def test_a_policy_with_a_frozen_adapter_is_refused(model_path):
+    adapter_on(model_path).save_pretrained("adapter")
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        ppo(AutoModelForCausalLMWithValueHead.from_pretrained("adapter", is_trainable=False))
+
+
+def test_ppo_switches_the_heads_dropout_off():
+    def train(**options):
+        torch.manual_seed(0)
+        return tiny.weights(
+            trained(ppo(with_head(AutoModelForCausalLMWithValueHead(tiny.model(), **options)), critic="shared"))
+        )
+
+    assert_close(train(summary_dropout_prob=0.5), train())
+
+
+@pytest.mark.parametrize(
+    ("saved", "options", "loaded"),
+    [
+        (torch.bfloat16, {}, torch.bfloat16),
+        (torch.bfloat16, {"dtype": torch.float32}, torch.float32),
+        (torch.float32, {"dtype": "bfloat16"}, torch.bfloat16),
+        (torch.float32, {"torch_dtype": torch.bfloat16}, torch.bfloat16),
+    ],
+)
+def test_the_model_loads_in_the_precision_asked_for_or_saved_and_its_head_in_float32(saved, options, loaded):
+    with_head(AutoModelForCausalLMWithValueHead(tiny.model().to(saved))).save_pretrained("saved")
+    model = AutoModelForCausalLMWithValueHead.from_pretrained("saved", **options)
+    assert model.pretrained_model.dtype == loaded
+    assert_close(model(IDS)[2], expected_values(tiny.model().model), atol=0.2, rtol=0)
+    assert not options or ValueModel.from_pretrained("saved", **options).pretrained_model.dtype == loaded
 
 
 def test_a_separate_critics_head_is_never_put_on_the_policy():

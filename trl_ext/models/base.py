@@ -1,5 +1,7 @@
 """What our two value-head models have in common."""
 
+import json
+import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -9,22 +11,38 @@ from huggingface_hub import CommitInfo, HfApi
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
 
-from .backbone import backbone_of
+from .backbone import backbone_of, count_positions_after_prompts
 from .loading import load_model
 from .value_head import ValueHead
 
+_WRAPPED = "pretrained_model."
+
 
 class ModelWithValueHead(nn.Module):
-    """A transformers or PEFT model (`pretrained_model`) and a value head on its last hidden states (`v_head`)."""
+    """A transformers or PEFT model (`pretrained_model`) and a value head on its last hidden states (`v_head`).
 
-    def __init__(self, pretrained_model: PreTrainedModel | PeftModel, v_head: ValueHead | None = None) -> None:
+    Args:
+        summary_dropout_prob: Dropout on the states that the head reads, in training mode. By default, none.
+    """
+
+    def __init__(
+        self,
+        pretrained_model: PreTrainedModel | PeftModel,
+        v_head: ValueHead | None = None,
+        summary_dropout_prob: float | None = None,
+    ) -> None:
         super().__init__()
         if pretrained_model.config.is_encoder_decoder:
             raise ValueError(f"{type(pretrained_model).__name__} is an encoder-decoder; a causal model is needed.")
         self.pretrained_model = pretrained_model
+        count_positions_after_prompts(pretrained_model)
         self.v_head = (v_head or new_head(pretrained_model)).to(pretrained_model.device)
+        if summary_dropout_prob is not None:
+            self.v_head.dropout = nn.Dropout(summary_dropout_prob)
         self.training = pretrained_model.training
+        self.v_head.train(self.training)
 
     @property
     def config(self) -> PreTrainedConfig:
@@ -56,7 +74,22 @@ def new_head(model: PreTrainedModel | PeftModel) -> ValueHead:
 
 def load_beside_head(source: str, **kwargs: Any) -> PreTrainedModel | PeftModel:
     """Load a model that may have been saved from inside TRL's wrapper, which prefixes its keys under ZeRO-3."""
-    return load_model(source, key_mapping={r"^pretrained_model\.": ""}, **kwargs)
+    pattern = f"^{re.escape(_WRAPPED)}"
+    model = load_model(source, key_mapping={pattern: ""}, **kwargs)
+    # Saving undoes each conversion that loading made, and should write a plain model.
+    if conversions := getattr(model, "_weight_conversions", None):
+        conversions[:] = [conversion for conversion in conversions if pattern not in conversion.source_patterns]
+    return model
+
+
+def has_wrapped_keys(folder: str) -> bool:
+    """Whether the weights in a local `folder` have that prefix. transformers would put random ones in their place."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (index := Path(folder, f"{name}.index.json")).is_file():
+            return any(key.startswith(_WRAPPED) for key in json.loads(index.read_bytes())["weight_map"])
+        if (file := Path(folder, name)).is_file():
+            return any(key.startswith(_WRAPPED) for key in load_state_dict(str(file), map_location="meta"))
+    return False
 
 
 def report_new_head(source: object) -> None:

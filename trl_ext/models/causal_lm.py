@@ -7,7 +7,7 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .backbone import position_inputs
+from .backbone import run_whole
 from .base import ModelWithValueHead, load_beside_head, report_new_head
 from .value_head import read_head
 
@@ -17,27 +17,40 @@ class AutoModelForCausalLMWithValueHead(ModelWithValueHead):
 
     @classmethod
     def from_pretrained(
-        cls, source: str | Path | PreTrainedModel | PeftModel, peft_config: PeftConfig | None = None, **kwargs: Any
+        cls,
+        source: str | Path | PreTrainedModel | PeftModel,
+        peft_config: PeftConfig | None = None,
+        *,
+        is_trainable: bool = True,
+        summary_dropout_prob: float | None = None,
+        **kwargs: Any,
     ) -> Self:
-        """Load an id or path with the value head saved there, or wrap a model. Warns if the head has to be new."""
+        """Load an id or path with the value head saved there, or wrap a model. Warns if the head has to be new.
+
+        Args:
+            peft_config: A new adapter to add.
+            is_trainable: Whether a saved adapter can go on learning.
+            summary_dropout_prob: Dropout on the states that the head reads, in training mode. By default, none.
+            **kwargs: For transformers' `from_pretrained`. As there, `dtype` is by default the one that was saved.
+        """
         model: Any = source
         head = None
         if isinstance(source, str | Path):
-            model = load_beside_head(str(source), **kwargs)
+            kwargs.setdefault("dtype", kwargs.pop("torch_dtype", "auto"))
+            model = load_beside_head(str(source), is_trainable=is_trainable, **kwargs)
             saved = read_head(str(source), **kwargs)
             head = saved.head if saved and not saved.separate else None
         if head is None:
             report_new_head(model.name_or_path or "The model")
-        return cls(model if peft_config is None else get_peft_model(model, peft_config), head)
+        return cls(model if peft_config is None else get_peft_model(model, peft_config), head, summary_dropout_prob)
 
     def forward(
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor | None, Tensor]:
         """Logits (B, T, V), the LM loss if `labels` are given, and the value (B, T) of the state after each token."""
-        positions = position_inputs(self.backbone, attention_mask, input_ids)
-        kwargs = {**positions, **kwargs, "output_hidden_states": True, "return_dict": True}
-        output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
-        return output.logits.float(), output.loss, self.v_head(output.hidden_states[-1]).squeeze(-1)
+        inputs = {**kwargs, "input_ids": input_ids, "attention_mask": attention_mask, "return_dict": True}
+        output, hidden = run_whole(self.pretrained_model, **inputs)
+        return output.logits.float(), output.loss, self.v_head(hidden).squeeze(-1)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         return self.pretrained_model.generate(*args, **kwargs)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .gradients import gradient_to_add_to
+from .stock import is_stock
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
 
@@ -67,9 +68,8 @@ def lean_linear(layer: Any, x: Tensor) -> Tensor:
 
 
 def is_stock_linear(layer: Any) -> bool:
-    """Whether `layer` is no more than a product with its weight: not adapted, quantised, offloaded or patched."""
-    is_patched = "forward" in vars(layer) and getattr(layer.forward, "func", None) is not lean_linear
-    return type(layer) in LINEAR_TYPES and type(layer.weight) is nn.Parameter and not is_patched
+    """Whether `layer` is no more than a product with its weight: stock, and with no quantised or computed weight."""
+    return type(layer) in LINEAR_TYPES and type(layer.weight) is nn.Parameter and is_stock(layer)
 
 
 class _Embedding(torch.autograd.Function):
@@ -87,4 +87,6 @@ class _Embedding(torch.autograd.Function):
 
 
 def lean_embedding(layer: nn.Embedding, ids: Tensor) -> Tensor:
-    return _Embedding.apply(ids, layer.weight, layer.padding_idx) if ids.is_cpu else type(layer).forward(layer, ids)
+    if not ids.is_cpu or layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
+        return type(layer).forward(layer, ids)
+    return _Embedding.apply(ids, layer.weight, layer.padding_idx)

@@ -39,7 +39,7 @@ def _zeros_in_one_block(weights: list[nn.Parameter]) -> list[Tensor]:
 def adding_gradients_in_place() -> Iterator[None]:
     """Let backward passes add straight to the `.grad` of vocabulary-sized tables.
 
-    Autograd would build another table for each use in each pass. DDP, though, must see every addition.
+    Autograd would build another table for each use in each pass. DDP and hooks, though, must see every addition.
     """
     token = _in_place.set(not torch.distributed.is_initialized())
     try:
@@ -50,7 +50,8 @@ def adding_gradients_in_place() -> Iterator[None]:
 
 def gradient_to_add_to(table: Tensor) -> tuple[Tensor, Tensor | None]:
     """Where a backward pass sums the gradient of `table`, and what it then hands to autograd."""
-    if not (table.is_leaf and _in_place.get()):
+    is_hooked = table._backward_hooks or table._post_accumulate_grad_hooks
+    if is_hooked or not (table.is_leaf and _in_place.get()):
         return (gradient := torch.zeros_like(table)), gradient
     if table.grad is None:
         table.grad = torch.zeros_like(table)

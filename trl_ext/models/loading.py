@@ -1,15 +1,20 @@
 """Loading a model or an adapter from a folder or the Hub."""
 
+import re
+import warnings
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel
+import torch
+from peft import PeftConfig, PeftModel, load_peft_weights
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from transformers.utils import cached_file
 from trl.trainer.utils import create_model_from_path
 
 from .sharding import unpartitioned_loading
+
+_MISSING_WEIGHTS = "Found missing adapter keys"
 
 
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -26,10 +31,16 @@ def is_adapter(source: str, **kwargs: Any) -> bool:
     return find_file(source, "adapter_config.json", **kwargs) is not None
 
 
-def load_model(source: str | Path, **kwargs: Any) -> PreTrainedModel | PeftModel:
-    """Load a model as the class that saved it, or a trainable adapter on its base. `kwargs` go to `from_pretrained`."""
+def load_model(source: str | Path, is_trainable: bool = True, **kwargs: Any) -> PreTrainedModel | PeftModel:
+    """Load a model as the class that saved it, or an adapter on its base. `kwargs` go to `from_pretrained`.
+
+    Args:
+        is_trainable: Whether an adapter can go on learning.
+    """
     source = str(source)
     kwargs.setdefault("device_map", None)
+    if "torch_dtype" in kwargs:  # the older name, which TRL's float32 default would override
+        kwargs.setdefault("dtype", kwargs.pop("torch_dtype"))
     if not is_adapter(source, **kwargs):
         return create_model_from_path(source, **kwargs)
     adapter = PeftConfig.from_pretrained(source, **hub_options(kwargs))
@@ -37,13 +48,31 @@ def load_model(source: str | Path, **kwargs: Any) -> PreTrainedModel | PeftModel
     if adapter.task_type == "SEQ_CLS":
         base_kwargs.update(architecture=AutoModelForSequenceClassification, num_labels=1)
     base = create_model_from_path(adapter.base_model_name_or_path, **base_kwargs)
-    return PeftModel.from_pretrained(base, source, is_trainable=True, **hub_options(kwargs))
+    _resize_for_adapter(base, source, **hub_options(kwargs))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", _MISSING_WEIGHTS)  # PEFT would go on with new ones
+        try:
+            return PeftModel.from_pretrained(base, source, is_trainable=is_trainable, **hub_options(kwargs))
+        except UserWarning as warning:
+            raise ValueError(f"{source} does not hold all the weights of its adapter. {warning}") from None
+
+
+def _resize_for_adapter(base: PreTrainedModel, source: str, **options: Any) -> None:
+    """Give `base` the vocabulary that it had under the adapter, whose files then hold the resized embeddings."""
+    tables = (base.get_input_embeddings(), base.get_output_embeddings())
+    names = "|".join(re.escape(name) for name, module in base.named_modules() if module in tables)
+    table_key = re.compile(rf"(base_model\.)?(model\.)?({names})(\.token_adapter)?(\.base_layer)?\.weight")
+    sizes = {len(x) for key, x in load_peft_weights(source, "cpu", **options).items() if table_key.fullmatch(key)}
+    if sizes and max(sizes) != base.config.get_text_config().vocab_size:
+        with torch.random.fork_rng():
+            base.resize_token_embeddings(max(sizes))
 
 
 def restore_weights(model: PreTrainedModel | PeftModel, folder: str | Path) -> None:
     """Load into `model`, in place, what its `save_pretrained` wrote to `folder`."""
     if isinstance(model, PeftModel):
-        model.load_adapter(str(folder), model.active_adapter, is_trainable=True)
+        for name in model.active_adapters:
+            model.load_adapter(str(folder if name == "default" else Path(folder, name)), name, is_trainable=True)
     else:
         # Files may name and split weights otherwise than the model does (MoE experts); `from_pretrained` converts them.
         architecture: Any = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))

@@ -1,19 +1,18 @@
-"""Making a model fit to train, and copying it to serve as a reference or a critic."""
+"""Making a model fit to train, or to serve frozen."""
 
-import copy
 import re
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
 from ..overrides import ConfigView
-from .backbone import without_peft
 from .cpu_layers import LINEAR_TYPES, is_stock_linear, lean_embedding, lean_linear
-from .sharding import plain_weights, whole
+from .stock import is_stock
 
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
@@ -60,6 +59,8 @@ def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
     """Give some layers of `model` a quicker way to compute the same thing."""
     for module in model.modules():
         for name, child in module.named_children():
+            if not is_stock(child):
+                continue
             # transformers spells this GELU out as eight operations.
             if type(child) is NewGELUActivation:
                 setattr(module, name, nn.GELU(approximate="tanh"))
@@ -69,31 +70,27 @@ def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
                 vars(child).setdefault("forward", partial(lean_embedding, child))
 
 
-def twin(model: Any, share_frozen: bool = True) -> Any:
-    """A copy of `model` with its own trainable weights. Frozen ones, such as a LoRA's base, stay shared."""
-    shared = [parameter for parameter in model.parameters() if share_frozen and not parameter.requires_grad]
-    shared += [parameter.quant_state for parameter in shared if hasattr(parameter, "quant_state")]
-    partitioned = (weight for weight in model.parameters() if hasattr(weight, "ds_id"))
-    gathered = {id(weight): nn.Parameter(whole(weight).cpu(), weight.requires_grad) for weight in partitioned}
-    return _copy(model, {id(item): item for item in shared} | gathered)
+def run_head_in_float32(model: Any) -> None:
+    """Make the output layer compute in float32, with whatever adapter or patch it has."""
+    layer, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    dtype = embeddings.weight.dtype
+    layer.float()
+    if embeddings.weight.dtype != dtype:  # they are tied
+        embeddings.register_forward_hook(partial(_cast_output, dtype))
+    forward = partial(_in_float32, layer, layer.forward)
+    vars(forward)["beneath"] = vars(layer).get("forward")
+    vars(layer)["forward"] = forward
 
 
-def skeleton(model: Any) -> Any:
-    """A copy of `model` whose `plain_weights` are empty."""
-    empty = {
-        id(weight): nn.Parameter(torch.empty(0, dtype=weight.dtype), weight.requires_grad)
-        for weight in plain_weights(model)
-    }
-    return _copy(model, {id(weight): weight for weight in model.parameters()} | empty)
+def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.to(dtype)
 
 
-def _copy(model: Any, stand_ins: dict[int, Any]) -> Any:
-    copied = copy.deepcopy(model, memo=stand_ins)
-    # Trainers patch these with closures, which would go on calling the original model.
-    for module in filter(None, (copied, without_peft(copied), copied.get_output_embeddings())):
-        vars(module).pop("forward", None)
-        vars(module).pop("_original_forward", None)
-    return copied
+def _in_float32(layer: Any, forward: Any, hidden: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(hidden.device.type, enabled=False):
+        if type(layer).forward is nn.Linear.forward and layer.weight.dtype != torch.float32:  # an engine rounded it
+            return F.linear(hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float())
+        return forward(hidden.float())
 
 
 def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:

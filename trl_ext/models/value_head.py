@@ -26,6 +26,7 @@ class ValueHead(nn.Module):
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__()
+        self.dropout = nn.Dropout(0.0)
         self.summary = nn.utils.skip_init(nn.Linear, hidden_size, 1, dtype=torch.float32)
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
@@ -40,7 +41,7 @@ class ValueHead(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
-            return self.summary(hidden.to(self.summary.weight))
+            return self.summary(self.dropout(hidden.to(self.summary.weight)))
 
     def save(self, folder: str | Path, separate: bool) -> None:
         """Write the head under `folder`, noting whether it reads a `separate` backbone or the model in `folder`."""

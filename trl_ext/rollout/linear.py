@@ -36,5 +36,17 @@ def fixed_weights(model: nn.Module, rows: int) -> Iterator[None]:
             joined.update(layers)
         singles: list[Any] = [layer for layer in model.modules() if is_stock_linear(layer) and layer not in joined]
         for layer in singles:
-            stack.enter_context(replaced(layer, forward=fixed_linear(matrix(layer), layer.bias, rows)))
+            stack.enter_context(replaced(layer, forward=_fixed_forward(layer, rows)))
         yield
+
+
+def _fixed_forward(layer: Any, rows: int) -> Callable[[Tensor], Tensor]:
+    fixed, weights = fixed_linear(matrix(layer), layer.bias, rows), layer._parameters
+    own = dict(weights)
+
+    def forward(x: Tensor) -> Tensor:
+        # An adapter with `target_parameters` gives the layer another weight for the length of a call.
+        is_own = weights.get("weight") is own["weight"] and weights.get("bias") is own["bias"]
+        return fixed(x) if is_own else type(layer).forward(layer, x)
+
+    return forward

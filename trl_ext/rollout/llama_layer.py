@@ -11,7 +11,8 @@ from transformers.activations import SiLUActivation
 
 from ..models.cpu_layers import is_stock_linear
 from ..models.llama_ops import GatedOutput, NormedProjection, Rotation, rms_norm
-from .attention import Attention, Layout, has_foreign_hooks
+from ..models.stock import is_stock
+from .attention import Attention, Layout
 
 _LAYERS = {f"{family}DecoderLayer" for family in ("Granite", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
 
@@ -19,7 +20,7 @@ _LAYERS = {f"{family}DecoderLayer" for family in ("Granite", "Llama", "Mistral",
 def fuse_llama_layers(model: nn.Module) -> None:
     """Send through `_fused` each call of a layer that carries a layout. Every other call stays as it was."""
     for layer in model.modules():
-        if type(layer).__name__ in _LAYERS:
+        if type(layer).__name__ in _LAYERS and is_stock(layer):
             vars(layer).setdefault("forward", partial(_forward, layer))
 
 
@@ -27,7 +28,7 @@ def joined_projections(model: nn.Module) -> Iterator[tuple[Any, list[Any]]]:
     """Each norm in the fused layers of `model`, with the linear layers that run as one after it."""
     for layer in model.modules():
         if getattr(layer.forward, "func", None) is _forward and _can_fuse(layer):
-            yield from ((norm, linears) for norm, linears in _projections(layer) if all(map(_is_plain, linears)))
+            yield from ((norm, linears) for norm, linears in _projections(layer) if all(map(is_stock_linear, linears)))
 
 
 def joined_bias(linears: list[Any]) -> Tensor | None:
@@ -35,15 +36,9 @@ def joined_bias(linears: list[Any]) -> Tensor | None:
 
 
 def _can_fuse(layer: Any) -> bool:
-    """Fusing goes round the layer's parts, which must therefore be its own, with no adapter or hook on them."""
-    is_own = (
-        type(part).__module__ == type(layer).__module__ and not has_foreign_hooks(part) for part in layer.children()
-    )
-    return all(is_own) and type(act := layer.mlp.act_fn) in (nn.SiLU, SiLUActivation) and not has_foreign_hooks(act)
-
-
-def _is_plain(linear: Any) -> bool:
-    return is_stock_linear(linear) and not has_foreign_hooks(linear)
+    """Fusing goes round the layer's parts, which must therefore be stock, and of the layer's own family."""
+    is_own = (type(part).__module__ == type(layer).__module__ and is_stock(part) for part in layer.children())
+    return all(is_own) and type(act := layer.mlp.act_fn) in (nn.SiLU, SiLUActivation) and is_stock(act)
 
 
 def _projections(layer: Any) -> list[tuple[Any, list[Any]]]:
@@ -76,7 +71,7 @@ def _project(x: Tensor, norm: Any, linears: list[Any]) -> Tensor:
     if fixed := vars(norm).get("fixed_projection"):
         return fixed(rms_norm(x, norm.weight, norm.variance_epsilon))
     project = partial(NormedProjection.apply, x, norm.weight, norm.variance_epsilon)
-    if all(map(_is_plain, linears)):
+    if all(map(is_stock_linear, linears)):
         return project(joined_bias(linears), *(linear.weight for linear in linears))
     normed = project(None)
     return torch.cat([linear(normed[None]).squeeze(0).to(normed.dtype) for linear in linears], dim=1)
@@ -99,7 +94,7 @@ def _attend(module: Any, projected: Tensor, angles: tuple[Tensor, Tensor], layou
 
 
 def _gated_output(gate_up: Tensor, down: Any) -> Tensor:
-    if torch.is_grad_enabled() and _is_plain(down):
+    if torch.is_grad_enabled() and is_stock_linear(down):
         return GatedOutput.apply(gate_up, down.weight, down.bias)
     gate, up = gate_up[None].chunk(2, dim=-1)
     return down(F.silu(gate) * up).squeeze(0)

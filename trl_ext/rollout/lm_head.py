@@ -3,15 +3,18 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor
+from peft.utils import ModulesToSaveWrapper
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
 from ..models.cpu_layers import compute_dtype, linear
 from ..models.gradients import gradient_to_add_to
+from ..models.stock import is_altered, needs_every_call
+from .called_head import CalledHead
 from .linear import fixed_linear
 
 # The per-token results, in the order and under the names that TRL gives them.
@@ -32,11 +35,16 @@ class LMHead:
     softcap: float | None = None
     full_precision: bool = False
 
-    @classmethod
-    def of(cls, model: PreTrainedModel, full_precision: bool = False) -> Self:
-        config, layer = model.config.get_text_config(), model.get_output_embeddings()
+    @staticmethod
+    def of(model: PreTrainedModel, full_precision: bool = False) -> "LMHead | CalledHead":
+        """The head of `model`: its matrix if that is all there is to it, and otherwise calls of its output layer."""
+        config, layer = model.config.get_text_config(), output_layer(model)
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None), full_precision)
+        softcap = getattr(config, "final_logit_softcapping", None)
+        if has_matrix_head(model):
+            return LMHead(layer.weight, layer.bias, scale, softcap, full_precision)
+        words = None if needs_every_call(layer) else config.vocab_size
+        return CalledHead(lambda hidden: _finished(layer(hidden[None])[0], scale, softcap), words)
 
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.weight.device.type, enabled=False) if self.full_precision else nullcontext()
@@ -56,8 +64,7 @@ class LMHead:
 
     def finish(self, products: Tensor) -> Tensor:
         """Turn the output layer's `products` into float32 logits."""
-        logits = products.float() if self.scale == 1.0 else products.float() * self.scale
-        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+        return _finished(products, self.scale, self.softcap)
 
     def fixed(self, rows: int) -> Callable[[Tensor], Tensor]:
         """A function from hidden states to logits (up to a constant for each row), for weights that do not change."""
@@ -92,6 +99,28 @@ class LMHead:
                     wanted,
                 )
         return {name: result for name, result in zip(STATISTICS, results, strict=False) if result is not None}
+
+
+def output_layer(model: PreTrainedModel) -> Any:
+    """The module that makes the logits. `modules_to_save` only chooses one, so that one is given."""
+    layer = model.get_output_embeddings()
+    if type(layer) is not ModulesToSaveWrapper or is_altered(layer) or needs_every_call(layer):
+        return layer
+    is_saved = (
+        not layer.disable_adapters and layer.active_adapters and layer.active_adapters[0] in layer.modules_to_save
+    )
+    return layer.modules_to_save[layer.active_adapters[0]] if is_saved else layer.original_module
+
+
+def has_matrix_head(model: PreTrainedModel) -> bool:
+    """Whether the output layer is a product with its `weight` and no more. An engine may have to gather that."""
+    layer = output_layer(model)
+    return type(layer).forward is nn.Linear.forward and not is_altered(layer)
+
+
+def _finished(products: Tensor, scale: float, softcap: float | None) -> Tensor:
+    logits = products.float() if scale == 1.0 else products.float() * scale
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
 
 
 def _centred(weight: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -2,21 +2,35 @@
 
 import functools
 import types
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from peft import PeftModel
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-from trl.trainer.utils import FusedCausalLMOutput
+from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
-from ..models.backbone import position_inputs, without_peft
+from ..losses.lm import IGNORED
+from ..models.backbone import (
+    adapts_only_layers,
+    backbone_of,
+    count_positions_after_prompts,
+    position_inputs,
+    run_whole,
+    without_peft,
+    wrappers_of,
+)
+from ..models.stock import is_altered, is_altered_anywhere, is_held_by_trl, patch_of
 from ..overrides import replaced
 from .attention import has_fast_path, run_backbone
-from .lm_head import LMHead
+from .called_head import CalledHead
+from .lm_head import LMHead, has_matrix_head, output_layer
 from .packing import Packing, padding_free_rows, unpadded_rows
 
 _FAST_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "output_router_logits"}
@@ -32,20 +46,37 @@ class ScoredTokens(FusedCausalLMOutput):
 
 
 def is_fast(model: PreTrainedModel | PeftModel) -> bool:
-    """Whether the fast path serves `model`. It goes round the PEFT wrapper, so the adapter must live in the layers."""
-    if isinstance(model, PeftModel):
-        adapter = model.active_peft_config
-        if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
-            return False
-    return has_fast_path(without_peft(model))
+    """Whether the fast path serves `model` as it is now. That packs rows, and goes round all but the backbone."""
+    return has_fast_path(without_peft(model)) and adapts_only_layers(model) and not is_altered_anywhere(model)
+
+
+def can_score_in_parts(model: PreTrainedModel | PeftModel) -> bool:
+    """Whether `run_padded` and then `LMHead.of` give the logits of `model`, which are then never held all at once."""
+    return is_fast(model) or (adapts_only_layers(model) and ends_in_a_matrix(model))
+
+
+def ends_in_a_matrix(model: PreTrainedModel | PeftModel) -> bool:
+    """Whether TRL's fused head is right for `model`: it calls the backbone, and reads the output layer's weight."""
+    return has_matrix_head(without_peft(model)) and not any(map(is_altered, wrappers_of(model)))
 
 
 def run_padded(
-    backbone: PreTrainedModel, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    model: PreTrainedModel | PeftModel, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> Any:
-    """Run `backbone` on padded rows, packing them if it can. The outputs on padding mean nothing."""
+    """Run the backbone of `model` on padded rows, packing them if it can. The outputs on padding mean nothing."""
+    if not adapts_only_layers(model):
+        _, hidden = run_whole(
+            model, input_ids=input_ids, attention_mask=attention_mask, **kwargs | {"use_cache": False}
+        )
+        return BaseModelOutput(last_hidden_state=hidden)
+    return _run_backbone(backbone_of(model), is_fast(model), input_ids, attention_mask, **kwargs)
+
+
+def _run_backbone(
+    backbone: PreTrainedModel, packs: bool, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+) -> Any:
     kwargs.pop("use_cache", None)
-    rows = _rows(input_ids, attention_mask, kwargs.get("position_ids")) if has_fast_path(backbone) else None
+    rows = _rows(input_ids, attention_mask, kwargs.get("position_ids")) if packs else None
     if rows is None or (attention_mask is None and "flash" in backbone.config._attn_implementation):
         kwargs = position_inputs(backbone, attention_mask) | kwargs
         return backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **kwargs)
@@ -75,53 +106,94 @@ def add_fast_scoring(
     temperature: float = 1.0,
     outputs: tuple[str, ...] = ("log_probs",),
     cast_lm_head_to_fp32: bool = False,
+    autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> None:
-    """Make `model(..., fused_lm_head=True)` return `ScoredTokens`. Call it after TRL's `add_fused_lm_head`.
+    """Make `model(..., fused_lm_head=True)` return `ScoredTokens`, by the quickest way that is right at that call.
 
     A call may bring its own `score_tokens(head, hidden, targets)` to use in the place of `LMHead.statistics`.
     """
-    fast, lm = is_fast(model), without_peft(model)
-    trl_forward = lm.forward
+    lm = without_peft(model)
+    if model is not lm and patch_of(model) is None:  # TRL puts its head on a reference's PEFT wrapper, where it fails
+        vars(model).pop("forward", None)
+    count_positions_after_prompts(model)
+    add_fused_lm_head(lm, temperature, cast_lm_head_to_fp32, outputs)
+    beneath = lm.forward
 
     @functools.wraps(type(lm).forward)  # `generate` checks its arguments against this signature
-    def forward(self: PreTrainedModel, *args: Any, fused_lm_head: bool = False, **kwargs: Any) -> Any:
-        if not fused_lm_head:
-            return trl_forward(*args, **kwargs)
+    def forward(self: PreTrainedModel, *args: Any, score_with: Any = None, **kwargs: Any) -> Any:
+        if score_with is None:
+            return beneath(*args, **kwargs)
+        return score_with(self, *args, **{name: value for name, value in kwargs.items() if value is not None})
+
+    @functools.wraps(nn.Module._call_impl)
+    def call(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        plain_call = functools.partial(type(module)._call_impl, module, *args)
+        # A TRL trainer that is given the model later has settings of its own.
+        if is_held_by_trl(without_peft(module)) or not kwargs.pop("fused_lm_head", False):
+            return plain_call(**kwargs)
         inputs = {name: value for name, value in kwargs.items() if value is not None}
-        score_tokens = inputs.pop("score_tokens", None)
-        if score_tokens or (fast and not args and inputs.keys() <= _FAST_INPUTS):
-            score_tokens = score_tokens or functools.partial(LMHead.statistics, temperature=temperature, wanted=outputs)
-            return _score(self, functools.partial(_as_output_layer, self, score_tokens, cast_lm_head_to_fp32), **inputs)
-        return _score_with_trl(self, functools.partial(trl_forward, *args, fused_lm_head=True), inputs)
+        own_scores = inputs.pop("score_tokens", None)
+        score_tokens = own_scores or functools.partial(_statistics, temperature=temperature, wanted=outputs)
+        is_known = not args and inputs.keys() <= _FAST_INPUTS and has_fast_path(without_peft(module))
+        packs = is_known and is_fast(module)
+        with autocast():
+            if packs or ((is_known or own_scores) and can_score_in_parts(module)):
+                return plain_call(
+                    **inputs, score_with=functools.partial(_score, packs, score_tokens, cast_lm_head_to_fp32)
+                )
+            if not own_scores and ends_in_a_matrix(module):
+                return _score_with_trl(module, plain_call, inputs)
+            return _score_logits(module, plain_call, score_tokens, **inputs)
 
+    vars(forward)["beneath"] = beneath
     lm.forward = types.MethodType(forward, lm)
+    vars(lm).pop("_call_impl", None)  # an earlier trainer's, from before an adapter was added
+    # Outside even the model's hooks, so that they and any patch can be shown an ordinary call with its logits.
+    vars(model)["_call_impl"] = types.MethodType(call, model)
 
 
-def _as_output_layer(lm: PreTrainedModel, score_tokens: Any, precise: bool, hidden: Tensor, targets: Tensor) -> Any:
-    """Run `score_tokens` as a call of the output layer, around which FSDP and ZeRO gather that layer's weights."""
-    layer = lm.get_output_embeddings()
-    with replaced(layer, forward=lambda hidden: score_tokens(LMHead.of(lm, precise), hidden, targets)):
-        return layer(hidden)
+def _statistics(head: LMHead | CalledHead, hidden: Tensor, targets: Tensor, **settings: Any) -> dict[str, Tensor]:
+    return head.statistics(hidden, targets, **settings)
 
 
-def _score(lm: PreTrainedModel, score_tokens: Any, labels: Tensor, **inputs: Any) -> ScoredTokens:
-    output = run_padded(lm.base_model, **inputs)
+def _score(
+    packs: bool, score_tokens: Any, precise: bool, lm: PreTrainedModel, labels: Tensor, **inputs: Any
+) -> ScoredTokens:
+    output = _run_backbone(lm.base_model, packs, **inputs)
     hidden, targets = output.last_hidden_state, labels[:, 1:]
-    mask = targets != -100
-    statistics = score_tokens(hidden[:, :-1][mask], targets[mask])
-    padded = {name: x.new_zeros(mask.shape).masked_scatter(mask, x) for name, x in statistics.items()}
-    loss = -statistics["log_probs"].sum() / mask.sum().clamp(min=1)
+    mask = targets != IGNORED
+    states, targets = hidden[:, :-1][mask], targets[mask]
+    if has_matrix_head(lm):
+        # As a call of the output layer, around which FSDP and ZeRO gather that layer's weights.
+        with replaced(layer := output_layer(lm), forward=lambda x: score_tokens(LMHead.of(lm, precise), x, targets)):
+            statistics = layer(states)
+    else:
+        statistics = score_tokens(LMHead.of(lm, precise), states, targets)
     aux_loss = None
     if routers := output.get("router_logits"):
         experts, chosen = routers[0].size(-1), lm.config.num_experts_per_tok
         aux_loss = load_balancing_loss_func(routers, experts, chosen, inputs.get("attention_mask"))
+    return _padded(statistics, mask, hidden, aux_loss)
+
+
+def _score_with_trl(model: Any, call: Any, inputs: dict[str, Any]) -> ScoredTokens:
+    output, hidden = run_whole(model, call, **inputs, fused_lm_head=True)
+    return ScoredTokens(**output, hidden=hidden)
+
+
+def _score_logits(
+    model: Any, call: Any, score_tokens: Any, labels: Tensor, support_ids: Tensor | None = None, **inputs: Any
+) -> ScoredTokens:
+    """From the model's own forward pass, which holds the logits of every position."""
+    output, hidden = run_whole(model, call, **{"use_cache": False} | inputs)
+    logits, targets = output.logits[:, :-1], labels[:, 1:].to(output.logits.device)
+    mask = targets != IGNORED
+    support = {} if support_ids is None else {"support": support_ids[:, 1:][mask]}
+    statistics = score_tokens(CalledHead.after(logits), logits[mask], targets[mask], **support)
+    return _padded(statistics, mask, hidden, getattr(output, "aux_loss", None))
+
+
+def _padded(statistics: dict[str, Tensor], mask: Tensor, hidden: Tensor | None, aux_loss: Any) -> ScoredTokens:
+    padded = {name: x.new_zeros(mask.shape).masked_scatter(mask, x) for name, x in statistics.items()}
+    loss = -statistics["log_probs"].sum() / mask.sum().clamp(min=1)
     return ScoredTokens(loss=loss, label_mask=mask, aux_loss=aux_loss, hidden=hidden, **padded)
-
-
-def _score_with_trl(lm: PreTrainedModel, fused_forward: Any, inputs: dict[str, Any]) -> ScoredTokens:
-    hidden: list[torch.Tensor] = []
-    with lm.base_model.register_forward_hook(lambda _, args, output: hidden.append(output.last_hidden_state)):
-        output = fused_forward(
-            **position_inputs(lm.base_model, inputs.get("attention_mask"), inputs.get("input_ids")) | inputs
-        )
-    return ScoredTokens(**output, hidden=hidden[-1])

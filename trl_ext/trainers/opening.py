@@ -1,32 +1,68 @@
 """Opening the models that a trainer is given."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import is_peft_model
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-from ..models.base import ModelWithValueHead
-from ..models.loading import find_file, hub_options, is_adapter, load_model
+from ..models.base import ModelWithValueHead, has_wrapped_keys, load_beside_head
+from ..models.loading import find_file, hub_options, is_adapter
+from ..models.preparation import disable_dropout
 from ..models.sharding import unpartitioned_loading
+from ..models.value_model import ValueModel
+from ..overrides import replaced
 from .base import prepare_layers
 
 
 def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     """Open what TRL cannot: a `Path`, a value-head model, or an earlier stage's adapter, with its tokenizer."""
     if isinstance(model, ModelWithValueHead):
-        return model.pretrained_model
-    model = str(model) if isinstance(model, Path) else model
+        _ready_for_training(model, args, trainer_kwargs.get("peft_config"))
+    model = str(model) if isinstance(model, Path) else language_model(model, "model")
     options = loading_options(args)
-    if not isinstance(model, str) or not is_adapter(model, **options):
+    has_adapter = isinstance(model, str) and is_adapter(model, **options)
+    if not (has_adapter or (isinstance(model, str) and has_wrapped_keys(model))):
         _check_causal(model, options)
         return model
     if trainer_kwargs.get("processing_class") is None and find_file(model, "tokenizer_config.json", **options):
         trainer_kwargs["processing_class"] = load_processor(model, args)
     if (quantization := trainer_kwargs.pop("quantization_config", None)) is not None:
         options["quantization_config"] = quantization
-    if trainer_kwargs.pop("peft_config", None) is not None:
+    if has_adapter and trainer_kwargs.pop("peft_config", None) is not None:
         raise ValueError(f"{model} is an adapter, and goes on training as it is. Leave out `peft_config`.")
-    return load_model(model, **options)
+    return load_beside_head(model, **options)
+
+
+def _ready_for_training(model: ModelWithValueHead, args: Any, peft_config: Any) -> None:
+    if peft_config is None and not any(weight.requires_grad for weight in model.pretrained_model.parameters()):
+        raise ValueError("No weight of `model` can learn. Load its adapter with `is_trainable=True`.")
+    if getattr(args, "disable_dropout", False):
+        disable_dropout(model.v_head)
+
+
+def language_model(model: Any, argument: str) -> Any:
+    """`model` without any value head."""
+    if isinstance(model, ValueModel):
+        raise TypeError(f"`{argument}` needs a language model. A `ValueModel` gives values and no logits.")
+    return model.pretrained_model if isinstance(model, ModelWithValueHead) else model
+
+
+@contextmanager
+def allowing_adapters(reference: Any = None) -> Iterator[None]:
+    """TRL's constructors refuse an adapter on the output layer or on a `reference`, as their scoring misses it."""
+
+    def is_peft_policy(model: Any) -> bool:
+        return model is not reference and is_peft_model(model)
+
+    with ExitStack() as stack:
+        for kind in ("dpo", "grpo", "sft"):
+            if trainer := sys.modules.get(f"trl.trainer.{kind}_trainer"):
+                stack.enter_context(replaced(trainer, BaseTunerLayer=(), is_peft_model=is_peft_policy))
+        yield
 
 
 def _check_causal(model: Any, options: dict[str, Any]) -> None:
@@ -51,11 +87,15 @@ def loading_options(args: Any, other_model: bool = False) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in policy_only}
 
 
-def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_model) -> Any:
+def load_companion(source: str | Path, args: Any, load: Any = load_beside_head) -> Any:
+    return load(str(source), **loading_options(args, other_model=True))
+
+
+def open_companion(source: Any, trainer: Any, argument: str, load: Any = load_beside_head) -> Any:
     """A reference, critic or teacher from an id, path or model. It must share the policy's token ids."""
     with unpartitioned_loading():
         is_name = isinstance(source, str | Path)
-        model = load(source, **loading_options(trainer.args, other_model=True)) if is_name else source
+        model = load_companion(source, trainer.args, load) if is_name else source
     prepare_layers(model.pretrained_model if isinstance(model, ModelWithValueHead) else model, trainer)
     ours = trainer._tokenizer.get_vocab()
     origin = str(source) if is_name else model.config.name_or_path

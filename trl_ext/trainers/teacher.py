@@ -11,11 +11,14 @@ from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
 from ..losses.lm import IGNORED
-from ..models.backbone import backbone_of, without_peft
+from ..models.backbone import backbone_of, run_whole, without_peft
+from ..models.base import ModelWithValueHead
 from ..models.cpu_layers import compute_dtype, linear
+from ..rollout.attention import has_fast_path
+from ..rollout.called_head import CalledHead
 from ..rollout.lm_head import LMHead
 from ..rollout.packing import padding_free_rows
-from ..rollout.scoring import is_fast, run_padded
+from ..rollout.scoring import can_score_in_parts, run_padded
 from .reference import frozen_companion
 
 
@@ -24,7 +27,7 @@ class Teacher:
 
     def __init__(self, source: Any, trainer: Any) -> None:
         self._function, self.model = source, None
-        if isinstance(source, str | Path | PreTrainedModel | PeftModel):
+        if isinstance(source, str | Path | PreTrainedModel | PeftModel | ModelWithValueHead):
             self.model = frozen_companion(source, trainer, "teacher_model")
             check_head(self.model, trainer.is_sharded)
         elif not callable(source):
@@ -34,12 +37,14 @@ class Teacher:
     def read(self, inputs: dict[str, Any], labels: Tensor) -> Callable[[slice], Callable[[slice], Tensor]]:
         """Run on a batch. `read(...)(block)(run)` gives the logits for a run within a block of its labelled tokens."""
         labelled = labels[:, 1:] != IGNORED
-        if self.model is None:
-            logits = self._call_function(inputs)
+        if self.model is None or not can_score_in_parts(self.model):
+            logits = self._whole_logits(inputs)
             rows, columns = labelled.nonzero(as_tuple=True)
             return lambda block: lambda run: logits[rows[block][run], columns[block][run]]
         head = LMHead.of(without_peft(self.model))
-        hidden = run_padded(backbone_of(self.model), **inputs).last_hidden_state[:, :-1][labelled]
+        hidden = run_padded(self.model, **inputs).last_hidden_state[:, :-1][labelled]
+        if isinstance(head, CalledHead):
+            return lambda block: head.logits(hidden[block]).__getitem__
         hidden, matrix = hidden.to(compute_dtype(head.weight)), head.matrix()
 
         def block_logits(block: slice) -> Callable[[slice], Tensor]:
@@ -48,13 +53,17 @@ class Teacher:
 
         return block_logits
 
-    def _call_function(self, inputs: dict[str, Any]) -> Tensor:
+    def _whole_logits(self, inputs: dict[str, Any]) -> Tensor:
         input_ids, mask = inputs["input_ids"], inputs.get("attention_mask")
         if is_packed := mask is None:
-            # The function gets ordinary padded rows, so that packed texts cannot see each other.
+            # The teacher gets ordinary padded rows, so that packed texts cannot see each other.
             texts = [input_ids.new_tensor(text) for text in padding_free_rows(input_ids, inputs["position_ids"])]
             input_ids, mask = pad(texts), pad([torch.ones_like(text) for text in texts])
-        output = self._function(input_ids=input_ids, attention_mask=mask)
+        if self.model is None:
+            output = self._function(input_ids=input_ids, attention_mask=mask)
+        else:
+            rows = {"input_ids": input_ids, "attention_mask": mask, "use_cache": False}
+            output, _ = run_whole(self.model, **rows if is_packed else inputs | rows)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != input_ids.shape:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits)
@@ -66,13 +75,14 @@ class Teacher:
 @torch.no_grad()
 def check_head(model: PreTrainedModel | PeftModel, is_sharded: bool) -> None:
     """Distillation applies a model's output layer itself, so check that for an architecture that no test covers."""
-    if is_fast(model):
+    if has_fast_path(without_peft(model)) or not can_score_in_parts(model):
         return
     if is_sharded:
         raise ValueError(
             f"Under FSDP or DeepSpeed, distillation needs models on the fast path, not {type(model).__name__}."
         )
     head, was_training = LMHead.of(without_peft(model)), model.training
+    assert isinstance(head, LMHead)
     ids = torch.arange(4, device=model.device)[None]
     hidden = backbone_of(model.eval())(input_ids=ids).last_hidden_state
     ours, theirs = head.finish(linear(hidden.to(head.weight), head.weight, head.bias)), model(input_ids=ids).logits
