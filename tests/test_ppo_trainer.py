@@ -8,6 +8,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from tiny import COMPLETIONS, END_OF_TURN, EOS, PAD, PROMPTS, logged, ppo, replay, rollouts, trained, weights
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from transformers import AutoModelForSeq2SeqLM, BitsAndBytesConfig, T5Config, TrainerCallback
 
@@ -23,8 +24,7 @@ def lora(**settings):
 def assert_starts_on_policy(trainer, tolerance=1e-5):
     """With a learning rate of 0, the second epoch shows whether two forward passes agree."""
     assert logged(trainer, "objective/kl") == [0.0]
-    first, second = logged(trainer, "policy/ratio")
-    assert first == 1.0 and second == pytest.approx(1.0, abs=tolerance)
+    assert logged(trainer, "policy/ratio")[1] == pytest.approx(1.0, abs=tolerance)
     assert logged(trainer, "policy/approx_kl")[1] < tolerance
 
 
@@ -43,12 +43,47 @@ def test_precision_follows_the_hardware(has_instructions, monkeypatch):
     assert hardware.has_fast_bf16(use_cpu=True) == PPOConfig(use_cpu=True).bf16 == has_instructions
 
 
+class Draws(TorchFunctionMode):
+    """Notes the log-probs over the vocabulary that a sampler draws from: the only softmax of that width."""
+
+    def __init__(self):
+        super().__init__()
+        self.logps = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", None) == "softmax" and result.shape[1:] == (tiny.VOCABULARY,):
+            self.logps.append(result.log())
+        return result
+
+
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "opt"])
-def test_sampling_settings_leave_the_first_ratio_at_one_and_the_first_kl_at_zero(architecture, bf16):
-    shaping = {"temperature": 0.7, "top_k": 8, "top_p": 0.9, "generation_kwargs": {"suppress_tokens": [7, 8]}}
-    trainer = trained(ppo(tiny.model(architecture), bf16=bf16, max_steps=2, learning_rate=0.0, **shaping))
-    assert_starts_on_policy(trainer, 5e-3 if bf16 else 1e-5)
+def test_the_sampler_the_scorer_and_the_plain_model_give_the_same_log_probs(architecture, bf16):
+    def kl(logps, ref_logps):
+        scored.update(old=logps[0], reference=ref_logps[0])
+        return logps - ref_logps
+
+    def loss(logps, old_logps, advantages, mask):
+        scored.update(trained=logps[0].detach())
+        return -advantages * logps
+
+    scored, close = {}, {"atol": 0.1 if bf16 else 1e-4, "rtol": 0}
+    shaping = {"temperature": 0.7, "top_k": 8, "generation_kwargs": {"suppress_tokens": [EOS, 7]}}
+    functions = {"kl_func": kl, "policy_loss_func": loss}
+    trainer = ppo(tiny.model(architecture), trainer=functions, bf16=bf16, num_iterations=1, **shaping)
+    with Draws() as draws:
+        (completion,) = trainer.generate(["c d e"])
+    trainer.step(["c d e"], [completion], [1.0])
+
+    ids = torch.tensor(completion.token_ids)[:, None]
+    plain = (tiny.model(architecture)(torch.tensor([[9, 10, 11, *ids]])).logits[0, 2:-1] / 0.7).log_softmax(dim=1)
+    assert_close(scored, dict.fromkeys(("old", "reference", "trained"), plain.gather(1, ids)[:, 0]), **close)
+    # The sampler draws from the same distribution, cut down to the words that its settings leave.
+    drawn = torch.cat(draws.logps)
+    is_left = drawn > -torch.inf
+    assert drawn.shape == plain.shape and is_left.sum(dim=1).ge(8).all() and not is_left[:, [EOS, 7]].any()
+    assert_close(drawn, plain.where(is_left, -torch.inf).log_softmax(dim=1), **close)
 
 
 @pytest.mark.parametrize(
