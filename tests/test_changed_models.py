@@ -421,8 +421,10 @@ def test_a_folder_from_a_stage_that_added_tokens_serves_in_every_role(adapter, i
     run.trainer.save_model()
     ids = torch.tensor([[7, 32, 33]])
     assert_close(ValueModel.from_pretrained("out")(ids), run.trainer.critic.model(ids))
-    taught = trained(sft("first", {"processing_class": None, "teacher_model": "first"}, output_dir="taught"))
+    student = AutoModelForCausalLMWithValueHead.from_pretrained("first")
+    taught = trained(sft(student, {"processing_class": None, "teacher_model": "first"}, output_dir="taught"))
     assert logged(taught, "loss/kd") == [pytest.approx(0, abs=1e-5)]
+    assert len(taught.processing_class) == len(NEW_WORDS)
 
 
 def test_an_adapter_folder_that_lacks_some_weights_is_refused(model_path):

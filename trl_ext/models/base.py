@@ -27,6 +27,8 @@ class ModelWithValueHead(nn.Module):
         summary_dropout_prob: Dropout on the states that the head reads, in training mode. By default, none.
     """
 
+    source: str | None = None  # the id or path that it was loaded from
+
     def __init__(
         self,
         pretrained_model: PreTrainedModel | PeftModel,

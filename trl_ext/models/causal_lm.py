@@ -42,7 +42,9 @@ class AutoModelForCausalLMWithValueHead(ModelWithValueHead):
             head = saved.head if saved and not saved.separate else None
         if head is None:
             report_new_head(model.name_or_path or "The model")
-        return cls(model if peft_config is None else get_peft_model(model, peft_config), head, summary_dropout_prob)
+        loaded = cls(model if peft_config is None else get_peft_model(model, peft_config), head, summary_dropout_prob)
+        loaded.source = str(source) if isinstance(source, str | Path) else None
+        return loaded
 
     def forward(
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **kwargs: Any

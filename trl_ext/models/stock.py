@@ -12,6 +12,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -24,13 +25,14 @@ _OURS, _TRL = "trl_ext.", "trl.trainer."
 _ENGINE_HOOKS = ("torch.distributed.fsdp.", "deepspeed.", "trl.models.activation_offloading.")
 # These note outputs, or set an embedding's dtype or `requires_grad`.
 _HARMLESS_HOOKS = (_OURS, "transformers.utils.output_capturing.", "transformers.modeling_utils.")
+_BOUND = partial | MethodType
 _HOOK_KINDS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def is_altered(module: Any) -> bool:
     """Whether a call of `module` runs code that we do not know. Its children are not looked at."""
     return (
-        not _is_written_in(type(module), type(module).forward, _STOCK + _ADAPTERS_AND_QUANTISERS)
+        not _is_written_in(module.__class__, module.__class__.forward, _STOCK + _ADAPTERS_AND_QUANTISERS)
         or _has_hooks_beyond(module, _HARMLESS_HOOKS + _ENGINE_HOOKS)
         or patch_of(module) is not None
     )
@@ -39,7 +41,7 @@ def is_altered(module: Any) -> bool:
 def is_stock(module: Any) -> bool:
     """Whether we may do the work of `module` without calling it: it is not altered, adapted, quantised or sharded."""
     return (
-        _is_written_in(type(module), type(module).forward, _STOCK)
+        _is_written_in(module.__class__, module.__class__.forward, _STOCK)
         and not _has_hooks_beyond(module, _HARMLESS_HOOKS)
         and "_hf_hook" not in vars(module)
         and patch_of(module) is None
@@ -71,16 +73,17 @@ def foreign_hooks(module: nn.Module) -> Iterator[tuple[str, int, Any]]:
 
 def patch_of(module: nn.Module) -> Any:
     """The `forward` that a user has put on `module`, from beneath any that trainers have put over it, or `None`."""
-    forward = _without_accelerate(module, vars(module).get("forward"))
+    forward = vars(module).get("forward")
     while forward is not None:
         home = _home(forward)
         if home.startswith(_OURS):
             forward = getattr(forward, "beneath", None)
         elif home.startswith(_TRL):
             forward = _closed_over(forward).get("original_forward")
+        elif (inner := _without_accelerate(module, forward)) is not forward:
+            forward = inner
         else:
             return None if forward == MethodType(type(module).forward, module) else forward
-        forward = _without_accelerate(module, forward)
     return None
 
 
@@ -110,7 +113,7 @@ def _closed_over(function: Any) -> dict[str, Any]:
 
 def _home(code: Any) -> str:
     """The module in which a callable was written, and a dot. `functools.wraps` makes `__module__` name another."""
-    while isinstance(code, partial | MethodType):
+    while isinstance(code, _BOUND):
         code = code.func if isinstance(code, partial) else code.__func__
     return f"{code.__globals__.get('__name__') if isinstance(code, FunctionType) else type(code).__module__}."
 
@@ -124,7 +127,8 @@ def _homes(function: Any) -> Iterator[str]:
 
 @cache
 def _is_written_in(cls: type, forward: Any, libraries: tuple[str, ...]) -> bool:
-    return all(home.startswith(libraries) for home in (f"{cls.__module__}.", *_homes(forward)))
+    own = next(base for base in cls.__mro__ if not issubclass(base, FSDPModule))  # FSDP2 makes a subclass
+    return all(home.startswith(libraries) for home in (f"{own.__module__}.", *_homes(forward)))
 
 
 def _hook_homes(module: nn.Module) -> Iterator[str]:
@@ -140,7 +144,7 @@ def _has_hooks_beyond(module: nn.Module, homes: tuple[str, ...]) -> bool:
 
 def _has_altered_functions(model: PreTrainedModel) -> bool:
     """Its attention function, and those of its file, such as `apply_rotary_pos_emb`."""
-    file = vars(sys.modules[type(model).__module__])
+    file = inspect.unwrap(type(model).forward).__globals__
     # `torch.compile` keeps functions of its own there, under names that start with two underscores.
     functions = [x for name, x in file.items() if isinstance(x, FunctionType) and not name.startswith("__")]
     functions.append(ALL_ATTENTION_FUNCTIONS.get(model.config._attn_implementation))

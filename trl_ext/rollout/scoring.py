@@ -52,10 +52,10 @@ def is_fast(model: PreTrainedModel | PeftModel) -> bool:
 
 def can_score_in_parts(model: PreTrainedModel | PeftModel) -> bool:
     """Whether `run_padded` and then `LMHead.of` give the logits of `model`, which are then never held all at once."""
-    return is_fast(model) or (adapts_only_layers(model) and ends_in_a_matrix(model))
+    return is_fast(model) or (adapts_only_layers(model) and _ends_in_a_matrix(model))
 
 
-def ends_in_a_matrix(model: PreTrainedModel | PeftModel) -> bool:
+def _ends_in_a_matrix(model: PreTrainedModel | PeftModel) -> bool:
     """Whether TRL's fused head is right for `model`: it calls the backbone, and reads the output layer's weight."""
     return has_matrix_head(without_peft(model)) and not any(map(is_altered, wrappers_of(model)))
 
@@ -141,7 +141,7 @@ def add_fast_scoring(
                 return plain_call(
                     **inputs, score_with=functools.partial(_score, packs, score_tokens, cast_lm_head_to_fp32)
                 )
-            if not own_scores and ends_in_a_matrix(module):
+            if not own_scores and _ends_in_a_matrix(module):
                 return _score_with_trl(module, plain_call, inputs)
             return _score_logits(module, plain_call, score_tokens, **inputs)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accelerate.utils import is_peft_model
+from peft import PeftModel
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from ..models.base import ModelWithValueHead, has_wrapped_keys, load_beside_head
@@ -21,15 +22,14 @@ from .base import prepare_layers
 def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     """Open what TRL cannot: a `Path`, a value-head model, or an earlier stage's adapter, with its tokenizer."""
     if isinstance(model, ModelWithValueHead):
-        _ready_for_training(model, args, trainer_kwargs.get("peft_config"))
+        _ready_for_training(model, args, trainer_kwargs)
     model = str(model) if isinstance(model, Path) else language_model(model, "model")
     options = loading_options(args)
     has_adapter = isinstance(model, str) and is_adapter(model, **options)
     if not (has_adapter or (isinstance(model, str) and has_wrapped_keys(model))):
         _check_causal(model, options)
         return model
-    if trainer_kwargs.get("processing_class") is None and find_file(model, "tokenizer_config.json", **options):
-        trainer_kwargs["processing_class"] = load_processor(model, args)
+    _take_saved_tokenizer(model, args, trainer_kwargs)
     if (quantization := trainer_kwargs.pop("quantization_config", None)) is not None:
         options["quantization_config"] = quantization
     if has_adapter and trainer_kwargs.pop("peft_config", None) is not None:
@@ -37,11 +37,22 @@ def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     return load_beside_head(model, **options)
 
 
-def _ready_for_training(model: ModelWithValueHead, args: Any, peft_config: Any) -> None:
-    if peft_config is None and not any(weight.requires_grad for weight in model.pretrained_model.parameters()):
+def _ready_for_training(model: ModelWithValueHead, args: Any, trainer_kwargs: dict[str, Any]) -> None:
+    can_learn = any(weight.requires_grad for weight in model.pretrained_model.parameters())
+    if not can_learn and trainer_kwargs.get("peft_config") is None:
         raise ValueError("No weight of `model` can learn. Load its adapter with `is_trainable=True`.")
     if getattr(args, "disable_dropout", False):
         disable_dropout(model.v_head)
+    if model.source and isinstance(model.pretrained_model, PeftModel):
+        _take_saved_tokenizer(model.source, args, trainer_kwargs)
+
+
+def _take_saved_tokenizer(source: str, args: Any, trainer_kwargs: dict[str, Any]) -> None:
+    """For an adapter TRL would load the tokenizer of its base, which lacks any added tokens."""
+    if trainer_kwargs.get("processing_class") is None and find_file(
+        source, "tokenizer_config.json", **loading_options(args)
+    ):
+        trainer_kwargs["processing_class"] = load_processor(source, args)
 
 
 def language_model(model: Any, argument: str) -> Any:
