@@ -27,6 +27,7 @@ nav:
       - DPO: dpo.md
   - Rewards: rewards.md
   - Critics: critics.md
+  - Adapted and patched models: models.md
   - Demonstrations: demonstrations.md
   - Tools, environments and images: turns.md
   - Your own loop and algorithm: open_loop.md

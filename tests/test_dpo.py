@@ -5,6 +5,7 @@ import tiny
 import torch
 import trl
 from peft import LoraConfig
+from test_fast_path import tokens_fed
 from tiny import ANSWERS, EOS, PROMPTS, logged, trained, weights
 from torch.nn.functional import logsigmoid
 from torch.testing import assert_close
@@ -61,10 +62,8 @@ def test_label_smoothing_equals_the_formula(micro_batch):
 
 def test_a_pairs_prompt_is_computed_once_and_padding_never():
     data = tiny.dataset(["a b c d e", "f"], chosen=[" g", " h i j"], rejected=[" k l", " m"])
-    trainer, fed = dpo(data=data, max_steps=1), []
-    for model in (trainer.model, trainer.ref_model):
-        model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    trainer.train()
+    with tokens_fed() as fed:
+        dpo(data=data, max_steps=1).train()
     assert fed == [6 + 7 + 4] * 2  # prompts, answers, and an EOS for each answer
 
 

@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 import trl
+from test_fast_path import tokens_fed
 from tiny import COMPLETIONS, EOS, PROMPTS, logged, trained, weights
 from torch.testing import assert_close
 
@@ -78,18 +79,11 @@ def test_shaped_scores_equal_the_plain_calculation(settings, micro_batch):
 
 def test_a_groups_prompt_is_computed_once_in_each_pass_even_with_accumulation():
     data = tiny.dataset(["a b c d e f g h", "i j k l m n o p"])
-    trainer, fed = (
-        grpo(
-            data=data,
-            max_steps=1,
-            max_completion_length=1,
-            per_device_train_batch_size=4,
-            gradient_accumulation_steps=2,
-        ),
-        [],
+    trainer = grpo(
+        data=data, max_steps=1, max_completion_length=1, per_device_train_batch_size=4, gradient_accumulation_steps=2
     )
-    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: fed.append(args[0].numel()))
-    trainer.train()
+    with tokens_fed() as fed:
+        trainer.train()
     assert len(fed) == 3 and fed[0] == 16 and max(fed[1:]) <= 8 + 4
 
 

@@ -40,7 +40,6 @@ def has_fast_path(model: PreTrainedModel) -> bool:
     rope_follows_batch = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
     return (
         config.model_type in FAST_ARCHITECTURES
-        and type(model).__module__.startswith("transformers.")
         and not rope_follows_batch
         and not getattr(config, "use_bidirectional_attention", False)
         and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
@@ -120,13 +119,6 @@ def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
 def _switch_back(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     if "row_layout" in kwargs:
         vars(module)["config"] = module.config.viewed
-
-
-def has_foreign_hooks(module: nn.Module) -> bool:
-    """Whether anything but this file hangs on the calls of `module`."""
-    if module._backward_hooks or module._backward_pre_hooks or "_hf_hook" in vars(module):
-        return True
-    return not {*module._forward_pre_hooks.values(), *module._forward_hooks.values()} <= {_switch, _switch_back}
 
 
 def _attention_forward(

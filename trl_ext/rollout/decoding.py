@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from .attention import has_foreign_hooks, run_backbone
+from ..models.stock import needs_every_call
+from .attention import run_backbone
 from .kv_cache import KVCache, NewTokens
 
 # A step of up to this many rows takes about as long as a step of one.
@@ -56,7 +57,7 @@ def has_experts(model: PreTrainedModel) -> bool:
 def is_replayable(model: PreTrainedModel) -> bool:
     """Whether a step of `model` is known to be nothing but its kernels. A graph would leave out any other work."""
     is_quantized = getattr(model, "is_quantized", False)
-    return not (has_experts(model) or is_quantized or any(map(has_foreign_hooks, model.modules())))
+    return not (has_experts(model) or is_quantized or needs_every_call(model))
 
 
 class _Recorder:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import xxhash
 from accelerate.utils import broadcast
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import Trainer
 
@@ -38,6 +39,8 @@ class BaseTrainer(Trainer):
             # accelerate would round the log-probs that the model returns, and the sums of gradients, to bf16.
             policy = dataclasses.replace(policy, output_dtype=None, reduce_dtype=torch.float32)
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
+        if not self.has_known_engine and isinstance(model.get_output_embeddings(), BaseTunerLayer):
+            self.check_engine("An adapter on the output layer")  # only TRL's scoring serves the other engines
         prepare_layers(model, self)
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
         self.recorder = Recorder(tokenizer, claim_folder=lambda: self.folder.claim())

@@ -11,8 +11,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ..losses.lm import IGNORED
 from ..models.base import ModelWithValueHead, new_head
+from ..models.copying import twin
 from ..models.loading import restore_weights
-from ..models.preparation import disable_dropout, keep_updates_exact, twin
+from ..models.preparation import disable_dropout, keep_updates_exact
 from ..models.sharding import shard, whole, whole_state
 from ..models.value_head import BACKBONE_FOLDER, ValueHead, read_head
 from ..models.value_model import ValueModel
@@ -88,7 +89,7 @@ class Critic:
         images = trainer._get_image_inputs(batch["images"], input_ids) if "images" in batch else {}
         with trainer.accelerator.autocast(), torch.set_grad_enabled(torch.is_grad_enabled() and not self.is_shared):
             if self.model:
-                hidden = run_padded(self.model.backbone, input_ids, attention_mask, **images).last_hidden_state
+                hidden = run_padded(self.model.pretrained_model, input_ids, attention_mask, **images).last_hidden_state
             else:
                 inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **images}
                 hidden = trainer.model(**inputs, labels=torch.full_like(input_ids, IGNORED), fused_lm_head=True).hidden

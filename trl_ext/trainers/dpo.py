@@ -1,17 +1,15 @@
 """Direct preference optimisation, with each pair's prompt computed once."""
 
-from pathlib import Path
 from typing import Any
 
 import trl
-from peft import PeftModel
 
-from ..models.loading import load_model
-from ..models.preparation import disable_dropout, keep_updates_exact, twin
+from ..models.preparation import disable_dropout
 from ..rollout.scoring import add_fast_scoring
 from .base import BaseTrainer, default_args
 from .dpo_config import DPOConfig
-from .opening import loading_options, open_companion, open_policy
+from .opening import allowing_adapters, open_companion, open_policy
+from .reference import dpo_reference
 from .supervised import SupervisedTrainer
 
 
@@ -26,14 +24,9 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
     ) -> None:
         args = default_args(args, DPOConfig, model)
         model = open_policy(model, args, kwargs)
-        has_adapter = isinstance(model, PeftModel) or kwargs.get("peft_config") is not None
-        if isinstance(ref_model, str | Path):
-            ref_model = load_model(ref_model, **loading_options(args, other_model=True))
-        elif ref_model is None and not (isinstance(model, str) or has_adapter or args.precompute_ref_log_probs):
-            # TRL would reload the reference from the policy's path, and so miss any change made in memory.
-            keep_updates_exact(model)
-            ref_model = twin(model, share_frozen=False).requires_grad_(False)
-        super().__init__(model, ref_model, args, *rest, **kwargs)
+        ref_model = dpo_reference(model, ref_model, args, kwargs.get("peft_config"))
+        with allowing_adapters(ref_model):
+            super().__init__(model, ref_model, args, *rest, **kwargs)
         self._take_fast_path()
         if self.label_smoothing:
             self._smooth_sigmoid_loss(self.label_smoothing)
@@ -48,7 +41,7 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
         add_fast_scoring(self.model, outputs=statistics)
         if self.ref_model is not None:
             reference = self.accelerator.unwrap_model(self.ref_model).eval()
-            add_fast_scoring(open_companion(reference, self, "ref_model"))
+            add_fast_scoring(open_companion(reference, self, "ref_model"), autocast=self.accelerator.autocast)
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         self._take_fast_path()  # TRL calls this from its constructor

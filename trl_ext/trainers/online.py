@@ -13,7 +13,8 @@ from trl import SyncRefModelCallback
 
 from ..hardware import tokens_per_pass
 from ..models.backbone import context_length
-from ..models.preparation import disable_dropout, skeleton
+from ..models.copying import skeleton
+from ..models.preparation import disable_dropout, run_head_in_float32
 from ..overrides import replaced
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.scoring import add_fast_scoring, is_fast
@@ -24,7 +25,7 @@ from .clock import PhaseClock
 from .evaluation import Evaluation
 from .online_config import OnlineConfig
 from .open_loop import OpenLoop
-from .opening import load_processor, open_policy
+from .opening import allowing_adapters, load_processor, open_policy
 from .produced import ProducedRollouts
 from .progress import BriefProgress
 from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
@@ -98,8 +99,11 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
         # TRL would reload the reference from the policy's path, and so miss any change made in memory.
         # Its `generate` cannot honour stop strings, and it would take a completion that one ended for a cut-off one.
         sampling = {name: x for name, x in (args.generation_kwargs or {}).items() if name != "stop_strings"}
-        ours = {"beta": 0.0, "sync_ref_model": False, "mask_truncated_completions": False}
-        with replaced(args, **ours, reward_weights=weights, generation_kwargs=sampling or None):
+        ours = dict.fromkeys(("sync_ref_model", "mask_truncated_completions", "cast_lm_head_to_fp32"), False)
+        with (
+            replaced(args, **ours, beta=0.0, reward_weights=weights, generation_kwargs=sampling or None),
+            allowing_adapters(),
+        ):
             super().__init__(model, functions, args, train_dataset, eval_dataset, **kwargs)
         self.train_dataset: Any = None if is_open else self.train_dataset
         self.check_engine(self._name)
@@ -109,6 +113,8 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
 
         if args.disable_dropout:
             disable_dropout(self.model)
+        if args.cast_lm_head_to_fp32:  # TRL's own way misses adapters, and fails on most tied embeddings
+            run_head_in_float32(self.model)
         self.skeleton = skeleton(self.model) if self.is_sharded or args.ray_producers else None
         self.is_fast = is_fast(self.model)
         self._check_cuda_graphs()

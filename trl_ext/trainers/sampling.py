@@ -17,6 +17,7 @@ from ..overrides import replaced
 from ..rollout.batch import Batch, whole_rows
 from ..rollout.decoding import Decoder, ReplayingDecoder, has_experts, is_replayable
 from ..rollout.sampling import can_sample, sample
+from ..rollout.scoring import is_fast
 from ..rollout.stopping import StopStrings
 from .clock import PhaseClock
 from .reward_sources import as_list
@@ -29,7 +30,6 @@ class FastSampling(trl.GRPOTrainer):
     """Puts our sampler in the place of `generate`, wherever it gives the same distribution."""
 
     clock: PhaseClock
-    is_fast: bool
     positions: int
     tokens_per_pass: int
     skeleton: Any  # the policy as it was before any engine wrapped it, without weights
@@ -71,7 +71,7 @@ class FastSampling(trl.GRPOTrainer):
 
     @property
     def _has_own_sampler(self) -> bool:
-        return self.is_fast and not self.use_vllm and can_sample(self.generation_kwargs)
+        return is_fast(self.model) and not self.use_vllm and can_sample(self.generation_kwargs)
 
     @property
     def _decoder(self) -> type[Decoder]:

@@ -14,7 +14,7 @@ from ..rollout.logit_loss import RunLoss, logit_loss
 from ..rollout.scoring import add_fast_scoring
 from .base import BaseTrainer, default_args
 from .means import Means
-from .opening import open_policy
+from .opening import allowing_adapters, open_policy
 from .sft_config import DEFAULT_KD_COEF, SFTConfig
 from .supervised import SupervisedTrainer
 from .teacher import Teacher, check_head
@@ -36,7 +36,8 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         args = default_args(args, SFTConfig, model)
         if teacher_model is None and (args.kd_coef or args.kd_temperature != 1 or args.kd_divergence != "forward_kl"):
             raise ValueError("The `kd_*` settings have no effect without a `teacher_model`.")
-        super().__init__(open_policy(model, args, kwargs), args, *rest, **kwargs)
+        with allowing_adapters():
+            super().__init__(open_policy(model, args, kwargs), args, *rest, **kwargs)
         if teacher_model is not None:
             self.check_engine("Distillation")
         if self.has_known_engine:
