@@ -91,7 +91,7 @@ def test_the_recipes_run(recipe, run):
     ("command", "name", "content", "message"),
     [
         ("ppo", "a.csv", "prompt,n\na,1\n\nb,2\n,3\nc,4", "Line 5 of a.csv has an empty prompt"),
-        ("ppo", "a.txt", "a\nb\n" + "c " * 70, r"Line 3 of a.txt .* has 70 tokens"),
+        ("ppo", "a.txt", "a\nb\n" + "c " * 70, r"Line 3 of a.txt .* has 73 tokens"),
         (
             "ppo",
             "a.jsonl",
@@ -104,12 +104,51 @@ def test_the_recipes_run(recipe, run):
         ("ppo", "a.csv --reward_funcs rewards.py", "prompt\na\nb", "must be `file.py:function`"),
         ("sft", "a.csv", "prompt,completion\na,b\n,c", "Line 3 of a.csv has an empty `prompt`"),
         ("dpo", "a.csv", "prompt,chosen\na,b\nc,d", "needs one of these sets"),
+        ("ppo", "a.csv --reward_funcs no.such.score", "prompt\na\nb", "module `no.such`, which cannot be found"),
+        ("ppo", "a.csv --max_step 2", "", r"Unknown flag: --max_step\. Did you mean --max_steps\?$"),
+        ("sft", "a.csv --learning_rate fast", "", "--learning_rate.*: invalid float value: 'fast'$"),
+        ("sft", "a.csv --config", "", "`--config` needs a YAML file"),
+        ("sft", "a.csv --config none.yaml", "", "No such file.*none.yaml"),
+        ("dpo", "a.csv --loss_type mine", "prompt,chosen,rejected\na,b,c\nd,e,f", "loss type: mine"),
+        ("dpo", "a.csv --model_name_or_path ./none", "prompt,chosen,rejected\na,b,c\nd,e,f", "none"),
+        ("grpo", "a.csv --num_generations 3", "", "divisible"),
+        ("ppo", "a.csv --per_device_train_batch_size 0", "", "`per_device_train_batch_size` must be at least 1"),
+        ("ppo", "a.yaml --config=a.yaml", "learning_rat: 1", "Unknown key.*learning_rat. Did you mean learning_rate"),
+        ("ppo", "a.yaml --config a.yaml", "save_steps: [1]", "`save_steps` must be a number"),
+        ("ppo", "a.yaml --config a.yaml", "num_iterations: 1.5", "`num_iterations` must be a whole number"),
+        ("ppo", "a.yaml --config a.yaml", "beta: [1\nlam: 2", "a.yaml.*line 2"),
+        ("sft", "a.csv --do_train false --resume_from_checkpoint last", "", "cannot resume or push"),
     ],
 )
 def test_bad_input_ends_with_one_line_that_names_it(command, name, content, message, run):
     Path(name.split()[0]).write_text(content)
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(SystemExit, match=message) as refusal:
         run(command, f"--dataset_name {name}")
+    assert "\n" not in refusal.value.code
+
+
+@pytest.mark.parametrize("command", ["ppo", "grpo"])
+def test_own_data_without_a_reward_is_refused(command):
+    with pytest.raises(SystemExit, match="Your own data needs a reward"):
+        main([command, "--dataset_name", "prompts.csv"])
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("ppo", "--max_steps 0 --dataset_streaming"),
+        ("grpo", "--do_train false --num_generations 2 --log_completions"),
+        ("sft", "--max_steps -1 --num_train_epochs 0"),
+        ("dpo", "--max_steps 0"),
+    ],
+)
+def test_a_run_that_is_told_not_to_train_only_evaluates(command, flags, run, capsys):
+    tiny.dataset(completion=tiny.ANSWERS, chosen=tiny.ANSWERS, rejected=tiny.ANSWERS[::-1]).to_csv("rows.csv")
+    run(command, f"--dataset_name rows.csv {flags}")
+    output = capsys.readouterr().out
+    assert "as it is" in output and "Nothing was trained" in output and "grad_norm" not in output
+    assert not Path("outputs").exists()
+    assert command != "dpo" or "0.693" in output  # ln 2, since the policy is still its reference
 
 
 class Page(HTMLParser):

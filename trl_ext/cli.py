@@ -3,10 +3,10 @@
 import argparse
 import os
 import sys
-import traceback
 from importlib import import_module
 from importlib.metadata import version
-from pathlib import Path
+
+from .terminal import inert, one_line_errors
 
 _TRAINERS = {
     "ppo": ("online", "train with PPO"),
@@ -24,22 +24,15 @@ example:
 --accelerate_config NAME_OR_FILE or --num_processes N starts several processes."""
 
 
+@one_line_errors()
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
-    try:
-        if argv and argv[0] in _TRAINERS:
-            _train(argv[0], argv[1:])
-        else:
-            arguments = _parser().parse_args(argv)
-            import_module(".report.page", __package__).write_report(arguments.runs, arguments.output)
-            print(f"The report is in {arguments.output}")
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (ValueError, OSError) as error:
-        # Our own messages say what to do. Anything raised in a reward function or a library keeps its traceback.
-        if not Path(traceback.extract_tb(error.__traceback__)[-1].filename).is_relative_to(Path(__file__).parent):
-            raise
-        sys.exit(f"trl-ext: {error}")
+    if argv and argv[0] in _TRAINERS:
+        _train(argv[0], argv[1:])
+    else:
+        arguments = _parser().parse_args(argv)
+        import_module(".report.page", __package__).write_report(arguments.runs, arguments.output)
+        print(inert(f"The report is in {arguments.output}"))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,4 +1,4 @@
-# Rewards that can be checked, with the critic of VAPO (arXiv 2504.05118) at a batch size for one device.
+# Rewards that can be checked, with VAPO's critic warm-up and clip-higher (arXiv 2504.05118) at a batch size for one device.
 #
 #   trl-ext ppo --config examples/recipes/verifiable.yaml --model_name_or_path MODEL --dataset_name problems.jsonl
 #
@@ -8,8 +8,7 @@ critic: separate
 beta: 0.0
 reward_normalization: none  # already between 0 and 1
 critic_warmup_steps: 10
-value_lam: 1.0  # the critic learns from whole returns
-adaptive_lam_alpha: 0.05
+lam: 1.0  # VAPO's adaptive lambda learnt far less on a long task: see docs/learning.md
 epsilon: 0.2
 epsilon_high: 0.28  # clip-higher: unlikely tokens may gain more
 num_generations: 4

@@ -8,6 +8,8 @@ from typing import Any
 from datasets import Dataset
 from transformers import AutoTokenizer
 
+from ..data.cells import ExactJson, rewritten
+from ..terminal import one_line_errors
 from ..trainers.config import setting
 from ..trainers.ppo_config import PPOConfig
 from .common import Run
@@ -44,6 +46,7 @@ class MathArguments(PPOArguments):
     gsm8k: str | None = setting(None, "Train on GSM8K: `openai/gsm8k`, or a folder or file with its columns.")
 
 
+@one_line_errors()
 def ppo_math(argv: list[str] | None = None) -> None:
     gsm8k = Run.peek(MathArguments, argv).gsm8k
     defaults = _DEFAULTS | ({"max_completion_length": 192} if gsm8k else {})
@@ -73,7 +76,7 @@ def _gsm8k(run: Run) -> dict[str, Dataset]:
     """Its worked solutions are the demonstrations, except those too long to fit."""
     tokenizer = AutoTokenizer.from_pretrained(run.model.model_name_or_path)
 
-    def convert(problem: dict[str, str]) -> dict[str, Any]:
+    def convert(problem: dict[str, str], place: str) -> dict[str, Any]:
         thinking, _, answer = problem["answer"].rpartition("####")
         row = _row(problem["question"], re.sub("<<.*?>>", "", thinking).strip(), answer.strip())
         fits = len(tokenizer.encode(row["completion"])) + _TURN_TOKENS <= run.args.max_completion_length
@@ -81,4 +84,5 @@ def _gsm8k(run: Run) -> dict[str, Dataset]:
 
     source = run.script.gsm8k
     splits = read_dataset(source, run.script.dataset_config or ("main" if source == "openai/gsm8k" else None), False)
-    return {name: split.map(convert) for name, split in splits.items()}
+    writes = dict.fromkeys(("prompt", "completion", "answer"), ExactJson())
+    return {name: rewritten(split, name, convert, ["question", "answer"], writes, []) for name, split in splits.items()}

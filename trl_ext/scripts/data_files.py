@@ -1,110 +1,156 @@
 """Reading `--dataset_name`."""
 
+import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 from glob import glob
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from datasets import (
     Dataset,
     DatasetDict,
+    Features,
     IterableDataset,
+    List,
+    Value,
     config,
     load_dataset,
     load_dataset_builder,
     load_from_disk,
 )
+from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetGenerationError
+from huggingface_hub import DatasetCard
 
-from ..trainers.prompts import PLACE
-from .text_files import json_rows, table_rows, text_rows
+from ..data.cells import CACHE_VERSION, PLACE, ExactJson, Row, Rows, unbatched
+from .text_files import json_rows, suffix_of, table_rows, text_rows
 
-_KINDS = {".csv": "table", ".tsv": "table", ".txt": "text", ".json": "json", ".jsonl": "json", ".parquet": "parquet"}
+_KINDS = {".csv": "table", ".tsv": "table", ".txt": "text", ".parquet": "parquet"}
+_KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
+# What lies beside data: notes on it, scripts, and the lock files of spreadsheets.
+_NOT_DATA = re.compile(r"(read_?me|licen[cs]e|notice|changelog)(\.txt)?|.*\.(md|rst|py|sh|ipynb)|~\$.*", re.IGNORECASE)
+_PACKED = Features(names=List(Value("string")), cells=List(Value("large_string")), place=Value("string"))
 
 
-def read_dataset(name: str, subset: str | None, streaming: bool, text_column: str = "text") -> dict[str, Any]:
+def read_dataset(name: str, subset: str | None, streaming: bool, text_column: str = "text") -> dict[str, Rows]:
     """The splits of a file, a glob, a folder or a Hub id. A text file's lines go into `text_column`."""
     path = Path(name).expanduser()
     if any((path / file).exists() for file in (config.DATASETDICT_JSON_FILENAME, config.DATASET_STATE_JSON_FILENAME)):
         saved = load_from_disk(path)
         return dict(saved) if isinstance(saved, DatasetDict) else {"train": saved}
     if path.is_dir():
-        splits = load_dataset_builder(str(path), subset).config.data_files or {}
+        splits = _files_in(path, subset)
         if not splits or not all(_kind(file) for files in splits.values() for file in files):
             return dict(load_dataset(str(path), subset, streaming=streaming))
-    elif files := [str(path)] if path.is_file() else sorted(filter(os.path.isfile, glob(str(path), recursive=True))):
+    elif files := [str(path)] if path.is_file() else _data_among(sorted(glob(str(path), recursive=True))):
         splits = {"train": files}
     elif _kind(name) or "*" in name or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"No file matches {name}.")
     else:
         return dict(load_dataset(name, subset, streaming=streaming))
-    return {str(split): _read_files(list(files), streaming, text_column) for split, files in splits.items()}
+    return {split: _read_files(files, streaming, text_column) for split, files in splits.items()}
+
+
+def _files_in(folder: Path, subset: str | None) -> dict[str, list[str]]:
+    """The files of each split, as the folder's dataset card or else their names say."""
+    card, base = folder / "README.md", str(folder.resolve())
+    if subset or (
+        card.is_file() and card.read_bytes().startswith(b"---") and DatasetCard.load(card).data.get("configs")
+    ):
+        found = load_dataset_builder(base, subset).config.data_files or {}
+    else:
+        found = DataFilesDict.from_patterns(get_data_patterns(base), base)
+    splits = {str(split): _data_among(files) for split, files in found.items()}
+    if not all(map(_kind, everything := [file for files in splits.values() for file in files])):
+        # Among other files, `datasets` picks the most common kind, or pictures.
+        found = load_dataset_builder(base, subset).config.data_files or {"train": everything}
+        splits = {str(split): _data_among(files) for split, files in found.items()}
+    return {split: files for split, files in splits.items() if files}
+
+
+def _data_among(paths: list[str]) -> list[str]:
+    return [path for path in paths if os.path.isfile(path) and not _NOT_DATA.fullmatch(Path(path).name)]
 
 
 def _kind(file: str) -> str | None:
-    return _KINDS.get(Path(file).suffix.lower())
+    return _KINDS.get(suffix_of(file))
 
 
-def _read_files(files: list[str], streaming: bool, text_column: str) -> Dataset | IterableDataset:
+def _read_files(files: list[str], streaming: bool, text_column: str) -> Rows:
     kinds = {_kind(file) for file in files}
     if None in kinds or len(kinds) > 1:
         raise ValueError(f"The files must be all of one kind among {list(_KINDS)}, and {files[:5]} are not.")
-    kind = str(kinds.pop())
-    if kind in ("json", "parquet"):
-        try:
-            dataset = load_dataset(kind, data_files=files, split="train", streaming=streaming)
-            features = dataset.features or Dataset.from_list(list(dataset.take(1))).features
-        except (DatasetGenerationError, ValueError, StopIteration) as error:
-            if kind == "json":
-                _check_rows(files, kind, text_column)
-            raise ValueError(f"Cannot read {files[0]}: {error.__cause__ or error}") from error
-        # Arrow takes JSON text such as "2024-05-01" for a time.
-        if kind == "parquet" or "timestamp[" not in str(features):
-            return dataset
-    _check_rows(files, kind, text_column)
-    # The cache is keyed on these arguments, so they must change when a file does.
-    stamps = tuple((os.path.abspath(file), os.stat(file).st_mtime_ns, os.stat(file).st_size) for file in files)
-    arguments = {"files": tuple(files), "kind": kind, "text_column": text_column, "stamps": stamps}
-    return (IterableDataset if streaming else Dataset).from_generator(_rows, gen_kwargs=arguments)
+    try:
+        if kinds == {"parquet"}:
+            return load_dataset("parquet", data_files=files, split="train", streaming=streaming)
+        first = next(_rows(files, text_column), None)
+        if first is None:
+            raise ValueError(f"{files[0]} has no rows.")
+        arguments: dict[str, Any] = {"text_column": text_column, "header": tuple(first) if kinds == {"table"} else ()}
+        if streaming:  # `datasets` makes a shard of each item of a list
+            stream = IterableDataset.from_generator(_rows, gen_kwargs=arguments | {"files": files})
+            return _with_every_key(stream) if kinds == {"json"} and text_column == "prompt" else stream
+        # The cache is keyed on these arguments, so they must change when a file does.
+        stamps = tuple((os.path.abspath(file), os.stat(file).st_mtime_ns, os.stat(file).st_size) for file in files)
+        arguments |= {"files": tuple(files), "stamps": (CACHE_VERSION, stamps)}
+        if kinds == {"json"}:
+            return _unpacked(Dataset.from_generator(_packed_rows, _PACKED, gen_kwargs=arguments))
+        return Dataset.from_generator(_rows, gen_kwargs=arguments)
+    except (DatasetGenerationError, pa.ArrowException) as error:
+        cause = error.__cause__ or error
+        raise ValueError(str(cause) if type(cause) is ValueError else f"Cannot read {files[0]}: {cause}") from error
 
 
-def _check_rows(files: list[str], kind: str, text_column: str) -> None:
-    """Read everything once, to name a bad line now and not halfway through training."""
-    if not sum(1 for _ in _rows(tuple(files), kind, text_column, ())):
-        raise ValueError(f"{files[0]} has no rows.")
-
-
-def _rows(files: tuple[str, ...], kind: str, text_column: str, stamps: tuple) -> Iterator[dict[str, Any]]:
-    read: Any = {"table": table_rows, "json": json_rows, "text": partial(text_rows, column=text_column)}[kind]
-    columns = None
+def _rows(files: Sequence[str], text_column: str, header: tuple[str, ...] = (), stamps: Any = None) -> Iterator[Row]:
     for file in files:
-        for row in read(file):
-            if kind == "table" and row.keys() != (columns := columns or row.keys()):
-                raise ValueError(f"{file} has other columns than {files[0]}.")
+        kind = _kind(file)
+        for row in (
+            table_rows(file) if kind == "table" else (json_rows if kind == "json" else text_rows)(file, text_column)
+        ):
+            if header and row.keys() != set(header):
+                raise ValueError(f"{file} has other columns than the first file.")
             yield row
+
+
+def _packed_rows(**arguments: Any) -> Iterator[Row]:
+    """JSON's rows in a shape that is the same for all, since their keys are known only once all are read."""
+    for row in _rows(**arguments):
+        place, encode = row.pop(PLACE), partial(json.dumps, ensure_ascii=False)
+        yield {"names": list(row), "cells": list(map(encode, row.values())), "place": place}
+
+
+def _unpacked(packed: Dataset) -> Dataset:
+    names = pc.unique(pc.list_flatten(packed.data.column("names"))).to_pylist()
+    features = Features({name: ExactJson() for name in names} | {PLACE: Value("string")})
+    unpack = partial(_unpack_batch, features)
+    return packed.map(
+        unpack, batched=True, remove_columns=packed.column_names, features=features, desc="Finding columns"
+    )
+
+
+def _unpack_batch(features: Features, batch: Any) -> pa.Table:
+    rows = [dict(zip(row["names"], row["cells"], strict=True)) | {PLACE: row["place"]} for row in unbatched(batch)]
+    return pa.Table.from_pydict({name: [row.get(name) for row in rows] for name in features}, features.arrow_schema)
+
+
+def _with_every_key(stream: IterableDataset) -> IterableDataset:
+    """Reward functions take columns by name, so a stream of prompts is read through once to find them all."""
+    blank = dict.fromkeys(key for row in stream for key in row)
+    return stream.map(lambda row: blank | row)
 
 
 def with_places(dataset: Any, name: str) -> Any:
     """`dataset` with each row's place in its source, which errors can name after the rows are split and shuffled."""
-    if PLACE in next(iter(dataset), {PLACE: ""}):
+    first = next(iter(dataset), None)
+    if first is None:
+        raise ValueError(f"{name} has no rows.")
+    if PLACE in first:
         return dataset
     if isinstance(dataset, IterableDataset):
         return dataset.map(lambda _, index: {PLACE: f"Row {index + 1} of {name}"}, with_indices=True)
     return dataset.add_column(PLACE, [f"Row {index + 1} of {name}" for index in range(len(dataset))])
-
-
-def train_and_held_out(splits: Any, train_split: str, test_split: str, seed: int) -> tuple[Any, Any]:
-    """The two named splits. Without a test split, a tenth of the training rows (at most 64) is held out."""
-    if train_split not in splits:
-        raise ValueError(f"The dataset has the splits {list(splits)}. Name one with `--dataset_train_split`.")
-    train = splits[train_split]
-    if test_split in splits:
-        return train, splits[test_split]
-    if isinstance(train, IterableDataset):
-        return train.skip(64), train.take(64)
-    if len(train) < 2:
-        raise ValueError("The dataset needs at least two rows, since one is held out.")
-    parts = train.train_test_split(min(max(len(train) // 10, 1), 64), seed=seed)
-    return parts["train"], parts["test"]

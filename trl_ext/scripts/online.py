@@ -11,15 +11,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ..data.layouts import PROMPTS
 from ..rewards.text import text_of
+from ..terminal import inert, one_line_errors
 from ..trainers.config import setting
 from ..trainers.grpo import GRPOTrainer
 from ..trainers.grpo_config import GRPOConfig
 from ..trainers.ppo import PPOTrainer
 from ..trainers.ppo_config import PPOConfig
-from .common import Evaluated, Run, ScriptArguments, train_and_save
+from .common import NOT_TRAINED, Evaluated, Run, ScriptArguments, evaluations, trains
 from .embedded import review_openings
-from .rewards import load_function, load_metric, load_rewards
+from .rewards import given_text, load_function, load_metric, load_rewards
 
 _SENTIMENT = {
     "max_completion_length": 24,
@@ -44,7 +46,7 @@ class OnlineArguments(ScriptArguments):
     reward_funcs: list[str] | None = setting(
         None, "Each `file.py:function`, `module.function`, `metric:NAME[:KEY]` or a built-in name."
     )
-    reward_model_name_or_path: str | None = setting(None, "A reward model or classifier. By default, SST-2 sentiment.")
+    reward_model_name_or_path: str | None = setting(None, "A reward model or classifier.")
     reward_label: str | None = setting(None, "The classifier's label whose probability is the reward.")
     ref_model_name_or_path: str | None = setting(None, "The reference for the KL. By default, the starting policy.")
     ray_learners: int = setting(0, "Train on this many Ray Train workers, which resume if one dies.")
@@ -72,8 +74,12 @@ class _Early:
     adaptive_lam_alpha: float | None = None
     value_model_name_or_path: str | None = None
     output_dir: str | None = None
+    do_train: bool = True
+    max_steps: int = -1
+    num_train_epochs: float = 1
 
 
+@one_line_errors()
 def ppo(argv: list[str] | None = None) -> None:
     def build(flags: list[str]) -> PPOTrainer:
         early = Run.peek(_Early, flags)
@@ -85,6 +91,7 @@ def ppo(argv: list[str] | None = None) -> None:
     launch(build, argv, _PPO_DIR)
 
 
+@one_line_errors()
 def grpo(argv: list[str] | None = None) -> None:
     def build(flags: list[str]) -> GRPOTrainer:
         return _build(
@@ -102,7 +109,7 @@ def launch(build: Callable[[list[str]], Any], argv: list[str] | None, output_dir
         train_and_compare(build([*flags, "--resume_from_checkpoint", checkpoint] if checkpoint else flags))
 
     early = Run.peek(_Early, flags)
-    if early.ray_learners:
+    if early.ray_learners and trains(early):
         from ..remote.ray_learners import train_on_ray
 
         train_on_ray(train, early.output_dir or output_dir, early.ray_learners)
@@ -112,11 +119,10 @@ def launch(build: Callable[[list[str]], Any], argv: list[str] | None, output_dir
 
 def build_ppo(run: Run, embedded: Any = review_openings) -> PPOTrainer:
     token_reward_funcs = [load_function(name, run.script) for name in run.script.token_reward_funcs or []]
-    value_model = run.script.value_model_name_or_path
-    return _build(PPOTrainer, run, embedded, value_model=value_model, token_reward_funcs=token_reward_funcs)
+    return _build(PPOTrainer, run, embedded, token_reward_funcs, value_model=run.script.value_model_name_or_path)
 
 
-def _build(trainer_class: Any, run: Run, embedded: Any, **arguments: Any) -> Any:
+def _build(trainer_class: Any, run: Run, embedded: Any, token_reward_funcs: Any = (), **arguments: Any) -> Any:
     script = run.script
     if script.tinker:
         trainer_class = getattr(import_module("..remote.tinker", __package__), f"Tinker{trainer_class.__name__}")
@@ -125,9 +131,13 @@ def _build(trainer_class: Any, run: Run, embedded: Any, **arguments: Any) -> Any
         run.model.use_peft = True
         if run.model.lora_dropout == type(run.model).lora_dropout:
             run.model.lora_dropout = 0.0
-    return trainer_class(
-        **run.trainer_arguments(embedded),
-        reward_funcs=load_rewards(script, run.args),
+    rewards = load_rewards(script, run.args)
+    data = run.read(embedded, lambda _: PROMPTS)
+    return run.build(
+        trainer_class,
+        data,
+        reward_funcs=[given_text(function, data.text_tokenizer) for function in rewards],
+        token_reward_funcs=[given_text(function, data.text_tokenizer) for function in token_reward_funcs],
         ref_model=script.ref_model_name_or_path,
         eval_metrics=[load_metric(name, script) for name in script.eval_metrics or []],
         **arguments,
@@ -135,26 +145,26 @@ def _build(trainer_class: Any, run: Run, embedded: Any, **arguments: Any) -> Any
 
 
 def train_and_compare(trainer: Any) -> None:
-    before, after = train_and_save(trainer)
+    found = evaluations(trainer)
     if trainer.accelerator.is_main_process:
-        _show(before, after, trainer.num_generations_eval, list(trainer.eval_results))
+        _show(found, trainer.num_generations_eval, list(trainer.eval_results))
         folder = trainer.args.output_dir
-        print(f"The model is saved in {folder}. To see how it went: trl-ext report {shlex.quote(folder)}")
+        saved = f"The model is saved in {folder}. To see how it went: trl-ext report {shlex.quote(folder)}"
+        print(inert(saved) if trainer.args.do_train else NOT_TRAINED)
 
 
-def _show(before: Evaluated, after: Evaluated, samples_per_prompt: int, metrics: list[str]) -> None:
-    table = Table(
-        "prompt", "before", "after", title=f"{len(after.samples)} completions of held-out prompts", show_lines=True
-    )
-    for old, new in list(zip(before.samples, after.samples, strict=True))[::samples_per_prompt][:_SAMPLES_SHOWN]:
-        table.add_row(_text(old["prompt"]), _text(old["completion"]), _text(new["completion"]))
+def _show(found: dict[str, Evaluated], samples_per_prompt: int, metrics: list[str]) -> None:
+    rows = list(zip(*(each.samples for each in found.values()), strict=True))
+    table = Table("prompt", *found, title=f"{len(rows)} completions of held-out prompts", show_lines=True)
+    for samples in rows[::samples_per_prompt][:_SAMPLES_SHOWN]:
+        table.add_row(_text(samples[0]["prompt"]), *(_text(sample["completion"]) for sample in samples))
     shown = {"mean reward": "eval_reward", "KL": "eval_objective/kl", "KL per token": "eval_kl"}
     for name, key in (shown | {name: f"eval_{name}" for name in metrics}).items():
-        if key in after.metrics:
-            table.add_row(name, f"{before.metrics[key]:.3f}", f"{after.metrics[key]:.3f}", style="bold")
+        if all(each.metrics.get(key) is not None for each in found.values()):
+            table.add_row(_text(name), *(f"{each.metrics[key]:.3f}" for each in found.values()), style="bold")
     Console().print(table)
 
 
 def _text(sample: Any) -> Text:
     """Text, or a chat's last message, shown as it is: never as markup or terminal codes."""
-    return Text("".join(character if character.isprintable() else " " for character in text_of(sample)).strip())
+    return Text(inert(" ".join(text_of(sample).split())))

@@ -4,12 +4,16 @@ import runpy
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import trl.rewards
+from trl.trainer.utils import get_callable_name, is_async_callable
 
-from ..rewards import MetricReward, ModelReward, ThinkAnswerReward, think_answer_format
+from ..rewards import MetricReward, ModelReward, StepReward, ThinkAnswerReward, think_answer_format
+from ..rewards.text import text_of
+from ..terminal import refusing
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _BUILT_IN: dict[str, Callable[[Any], Any]] = {
@@ -23,14 +27,23 @@ _BUILT_IN: dict[str, Callable[[Any], Any]] = {
 
 
 def load_rewards(script: Any, args: Any) -> list[Any]:
-    """The reward functions and model that the flags name, or else the probability of positive sentiment."""
+    """The reward functions and model that the flags name, or for the embedded reviews their sentiment."""
     rewards = [load_function(name, script) for name in script.reward_funcs or []]
     if script.reward_model_name_or_path:
         options = {"trust_remote_code": args.trust_remote_code, "chat_template_kwargs": args.chat_template_kwargs}
-        rewards.append(ModelReward(script.reward_model_name_or_path, script.reward_label, **options))
-    return rewards if rewards or getattr(script, "token_reward_funcs", None) else [load_function("sentiment", script)]
+        with refusing(ValueError, OSError, about="`--reward_model_name_or_path`"):
+            rewards.append(ModelReward(script.reward_model_name_or_path, script.reward_label, **options))
+    if rewards or getattr(script, "token_reward_funcs", None):
+        return rewards
+    if script.dataset_name:
+        raise ValueError(
+            "Your own data needs a reward. Give `--reward_funcs file.py:function`, `--reward_model_name_or_path`, or "
+            f"`--reward_funcs` with one of {list(_BUILT_IN)}."
+        )
+    return [load_function("sentiment", script)]
 
 
+@refusing(OSError, ImportError)
 def load_metric(name: str, script: Any, key: str | None = None) -> MetricReward:
     return MetricReward(name, key, script.reference_column or "reference")
 
@@ -53,7 +66,39 @@ def load_function(name: str, script: Any) -> Any:
         raise FileNotFoundError(f"The reward file {source} does not exist.")
     # As under `python file.py` or `python -m module`, its neighbours can be imported.
     sys.path.insert(0, str((Path(source).parent if is_file else Path()).resolve()))
+    if not is_file and not _is_importable(source):
+        raise ValueError(f"The reward `{name}` names the module `{source}`, which cannot be found.")
     found = runpy.run_path(source).get(function) if is_file else getattr(import_module(source), function, None)
     if not callable(found):
         raise ValueError(f"{source} has no function `{function}`.")
     return found
+
+
+def _is_importable(module: str) -> bool:
+    package = module.rpartition(".")[0]
+    return not module.startswith(".") and (not package or _is_importable(package)) and find_spec(module) is not None
+
+
+def given_text(function: Any, tokenizer: Any) -> Any:
+    """A user's `function`, which goes on receiving text where a `tokenizer` shows that the prompts became chats."""
+    takes_chats = getattr(function, "__module__", "").startswith(("trl_ext.rewards.", "trl.rewards."))
+    # A `StepReward` hands its arguments on to the user's judge.
+    if tokenizer is None or isinstance(function, ModelReward) or (takes_chats and not isinstance(function, StepReward)):
+        return function
+    return (_AsyncTextReward if is_async_callable(function) else _TextReward)(function, tokenizer)
+
+
+class _TextReward:
+    def __init__(self, function: Any, tokenizer: Any) -> None:
+        self.function, self.tokenizer, self.__name__ = function, tokenizer, get_callable_name(function)
+
+    def __call__(self, **arguments: Any) -> Any:
+        # From the ids, since a tokenizer that parses responses has moved thoughts and calls out of the message's text.
+        completions = self.tokenizer.batch_decode(arguments["completion_ids"], skip_special_tokens=True)
+        prompts = [text_of(prompt) for prompt in arguments["prompts"]]
+        return self.function(**arguments | {"prompts": prompts, "completions": completions})
+
+
+class _AsyncTextReward(_TextReward):
+    async def __call__(self, **arguments: Any) -> Any:
+        return await super().__call__(**arguments)

@@ -1,51 +1,101 @@
 """Reading tables and lines with every cell as it was typed. pandas would make 7 of `007`, and nothing of `NA`."""
 
+import bz2
 import csv
+import gzip
 import json
+import lzma
+import re
+import zlib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..trainers.prompts import PLACE
+from ..data.cells import PLACE, Row
+from ..terminal import refusing
 
+COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _LONGEST_CELL = 2**31 - 1
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_SPACE = re.compile(r"\s*")
+
+
+def suffix_of(path: str) -> str:
+    """The ending that says how a file is laid out: `.csv` for `rows.csv.gz` too."""
+    name = Path(path.lower())
+    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
 
 
 def lines(path: str) -> Iterator[str]:
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+    opener = COMPRESSIONS.get(Path(path).suffix.lower(), open)
+    with (
+        refusing(OSError, EOFError, lzma.LZMAError, zlib.error, about=f"Cannot read {path}"),
+        opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file,
+    ):
         for number, line in enumerate(file, 1):
-            if "\0" in line or any("\udc80" <= character <= "\udcff" for character in set(line)):
+            if _NOT_TEXT.search(line):
                 raise ValueError(f"Line {number} of {path} is not UTF-8 text. Save the file as UTF-8.")
             yield line
 
 
-def text_rows(path: str, column: str) -> Iterator[dict[str, str]]:
+def text_rows(path: str, column: str) -> Iterator[Row]:
     """A row for each line that is not blank."""
     for number, line in enumerate(lines(path), 1):
         if line.strip():
             yield {column: line.rstrip(), PLACE: f"Line {number} of {path}"}
 
 
-def json_rows(path: str) -> Iterator[dict[str, Any]]:
-    """The objects of a JSON array, or of a file that has one on each line."""
-    is_array = next((line for line in lines(path) if line.strip()), "").lstrip().startswith("[")
-    for offset, text in enumerate(["".join(lines(path))] if is_array else lines(path)):
+def json_rows(path: str, column: str) -> Iterator[Row]:
+    """The objects of a JSON array, or of a file that has one after another. Bare text goes into `column`."""
+    rows = (row for value in _json_values(path) for row in (value if isinstance(value, list) else [value]))
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict | str):
+            raise ValueError(f"Row {number} of {path} is {row!r:.200}, and not an object with named cells.")
+        yield ({column: row} if isinstance(row, str) else row) | {PLACE: f"Row {number} of {path}"}
+
+
+def _json_values(path: str) -> Iterator[Any]:
+    source, is_first = lines(path), True
+    for number, line in enumerate(source, 1):
         try:
-            rows = json.loads(text.rstrip()) if text.strip() else []
-        except json.JSONDecodeError as error:
-            raise ValueError(f"Line {offset + error.lineno} of {path} is not JSON: {error.msg}.") from None
-        yield from rows if isinstance(rows, list) else [rows]
+            values = _decoded(line, number, path)
+        except ValueError:
+            if not is_first:
+                raise
+            values = _decoded(line + "".join(source), number, path)  # the first value goes on beyond its line
+        is_first = is_first and not values
+        yield from values
 
 
-def table_rows(path: str) -> Iterator[dict[str, str]]:
+def _decoded(text: str, first_line: int, path: str, decoder: json.JSONDecoder = json.JSONDecoder()) -> list[Any]:  # noqa: B008
+    values, text, end = [], text.rstrip(), 0
+    try:
+        while end < len(text):
+            value, end = decoder.raw_decode(text, _SPACE.match(text, end).end())  # type: ignore[union-attr]
+            values.append(value)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"Line {first_line + error.lineno - 1} of {path} is not JSON: {error.msg}.") from None
+    if _ESCAPED_SURROGATE.search(text) and _NOT_TEXT.search(json.dumps(values, ensure_ascii=False)):
+        raise ValueError(f"The JSON from line {first_line} of {path} has half of a character, such as a cut emoji.")
+    return values
+
+
+def table_rows(path: str) -> Iterator[Row]:
     """The rows of a CSV or TSV file, less the blank ones."""
     csv.field_size_limit(_LONGEST_CELL)
-    first = next((line for line in lines(path) if line.strip(',;\t" \n')), "")
-    usual = "\t" if Path(path).suffix.lower() == ".tsv" else ","
+    source, top = lines(path), [""]
+    for line in source:
+        top.append(line)
+        if line.strip(',;\t" \n'):
+            break
+    first, usual = top[-1], "\t" if suffix_of(path) == ".tsv" else ","
     delimiter = max(_DELIMITERS, key=lambda mark: (len(next(csv.reader([first], delimiter=mark), [])), mark == usual))
     # A header with spaces after its separators shows that they are layout, and not part of the cells.
-    reader = csv.reader(lines(path), delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in first)
+    is_spaced = f"{delimiter} " in first
+    reader = csv.reader(chain(top[1:], source), delimiter=delimiter, strict=True, skipinitialspace=is_spaced)
     rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(rows, [])]

@@ -1,18 +1,23 @@
 """Direct preference optimisation, with each pair's prompt computed once."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import trl
 from peft import PeftModel
 
+from ..data.layouts import PREFERENCES, in_trls_layout
+from ..data.lengths import fit_pairs, sized
 from ..models.loading import load_model
 from ..models.preparation import disable_dropout, keep_updates_exact, twin
+from ..overrides import ConfigView
 from ..rollout.scoring import add_fast_scoring
-from .base import BaseTrainer, default_args
+from .arguments import default_args
+from .base import BaseTrainer
 from .dpo_config import DPOConfig
 from .opening import loading_options, open_companion, open_policy
-from .supervised import SupervisedTrainer
+from .supervised import SupervisedTrainer, token_limit
 
 
 class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
@@ -22,10 +27,21 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
     _is_on_fast_path = False
 
     def __init__(
-        self, model: Any, ref_model: Any = None, args: DPOConfig | None = None, *rest: Any, **kwargs: Any
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *rest: Any,
+        **kwargs: Any,
     ) -> None:
-        args = default_args(args, DPOConfig, model)
+        args = default_args(args, DPOConfig, model, takes_parents=True)
         model = open_policy(model, args, kwargs)
+        self.long_rows, self._token_limit = {}, token_limit(model, args)
+        train_dataset = in_trls_layout(train_dataset, "train", PREFERENCES)
+        eval_dataset = in_trls_layout(eval_dataset, "eval", PREFERENCES)
         has_adapter = isinstance(model, PeftModel) or kwargs.get("peft_config") is not None
         if isinstance(ref_model, str | Path):
             ref_model = load_model(ref_model, **loading_options(args, other_model=True))
@@ -33,10 +49,34 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
             # TRL would reload the reference from the policy's path, and so miss any change made in memory.
             keep_updates_exact(model)
             ref_model = twin(model, share_frozen=False).requires_grad_(False)
-        super().__init__(model, ref_model, args, *rest, **kwargs)
+        super().__init__(model, ref_model, args, data_collator, train_dataset, eval_dataset, *rest, **kwargs)
         self._take_fast_path()
         if self.label_smoothing:
             self._smooth_sigmoid_loss(self.label_smoothing)
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        return super().evaluate(in_trls_layout(eval_dataset, "eval", PREFERENCES), *args, **kwargs)
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, dataset_name: str) -> Any:
+        dataset = sized(dataset, dataset_name, ("prompt", "chosen", "rejected"))
+        dataset = super()._prepare_dataset(dataset, processing_class, ConfigView(args, max_length=None), dataset_name)
+        return self._fitted(fit_pairs, dataset, dataset_name, self._token_limit, args)
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
+        step = partial(super().prediction_step, model)
+        whole = partial(step, inputs, prediction_loss_only, *args, **kwargs)
+        if not self.has_known_engine:
+            return whole()
+        pairs, new_pairs = len(inputs["input_ids"]) // 2, self._rows_before_filling()
+        share = 1.0 if new_pairs is None else new_pairs / pairs
+        # The `sft` loss is a mean over a batch's tokens. Pictures cannot be told apart by pair.
+        if (new_pairs is None and "sft" not in self.loss_types) or self._is_vision_dataset:
+            return self._measure(whole, partial(_weight, inputs, share))
+        for index in range(pairs):  # a repeat runs too, since a sharded model needs every rank
+            pair = {name: rows[index::pairs] for name, rows in inputs.items()}
+            is_new = new_pairs is None or index < new_pairs
+            result = self._measure(partial(step, pair, True), partial(_weight, pair, float(is_new)))
+        return result if prediction_loss_only else self._measure(whole, lambda _: 0.0)
 
     def _take_fast_path(self) -> None:
         if self._is_on_fast_path or not self.has_known_engine:
@@ -67,3 +107,15 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
             )
         self.loss_types: list[str] = [name for name, _ in terms]
         self.loss_weights: list[float] = [weight for _, weight in terms]
+
+
+def _weight(batch: dict[str, Any], share: float, figure: str) -> Any:
+    """How many tokens or pairs of `batch` one of TRL's figures is a mean over, times `share`."""
+    chosen, rejected = (mask.sum() for mask in batch["completion_mask"][:, 1:].chunk(2))
+    tokens = {
+        "entropy": chosen + rejected,
+        "mean_token_accuracy": chosen,
+        "logits/chosen": chosen,
+        "logits/rejected": rejected,
+    }
+    return share * tokens.get(figure, len(batch["input_ids"]) // 2)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import trl
 
-from .supervised import SupervisedConfig
+from .supervised import SupervisedConfig, max_length_setting
 
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "udpo"}
 
@@ -12,6 +12,8 @@ _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "udp
 @dataclass
 class DPOConfig(SupervisedConfig, trl.DPOConfig):
     """`trl.DPOConfig`, in which `label_smoothing` also applies to the sigmoid loss."""
+
+    max_length: int | None = max_length_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
-from datasets import Dataset, IterableDataset
+from datasets import IterableDataset
+from trl.data_utils import prepare_multimodal_messages
 
-Prompts: TypeAlias = Dataset | IterableDataset
-# An optional column that says where a row came from, as in "Line 7 of prompts.csv".
-PLACE = "_place"
+from ..data.cells import Rows, check_size, place_of, rows_of, user_columns
+from ..data.chats import ChatWithTools, is_prefill, template_options, with_tools
+
 # The rest of a stream is checked as it is sampled.
 _STREAMED_ROWS_CHECKED = 256
 _ROWS_AT_ONCE = 1000
 
 
-def named_datasets(train_dataset: Any, eval_dataset: Any) -> dict[str, Prompts]:
+def named_datasets(train_dataset: Any, eval_dataset: Any) -> dict[str, Rows]:
     splits = eval_dataset if isinstance(eval_dataset, dict) else {"evaluation": eval_dataset}
     named = {"training": train_dataset, **splits}
-    return {name: data for name, data in named.items() if isinstance(data, Prompts)}
+    return {name: data for name, data in named.items() if isinstance(data, Rows)}
 
 
-def check_prompts(dataset: Prompts, name: str) -> None:
+def check_prompts(dataset: Rows, name: str) -> None:
     """Every row must hold a prompt that is not empty: all of them text, or all of them chat messages."""
     first = next(iter(dataset), None)
     if first is None:
@@ -47,9 +48,10 @@ def check_prompt_list(placed_prompts: Iterable[tuple[str, Any]]) -> None:
                 f"{place} has the prompt {prompt!r:.200}. Prompts must all be text, or all be lists of messages with "
                 "a `role` and a `content`."
             )
+        check_size(prompt, place)
 
 
-def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[], Any]) -> None:
+def check_chat_template(dataset: Rows, name: str, load_tokenizer: Callable[[], Any]) -> None:
     place, prompt = next(_placed_prompts(dataset, name))
     if not isinstance(prompt, str) and load_tokenizer().chat_template is None:
         raise ValueError(
@@ -58,35 +60,43 @@ def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[]
         )
 
 
-def check_lengths(dataset: Prompts, name: str, check: Callable[[list[Any], list[str]], Any]) -> None:
+def check_lengths(dataset: Rows, name: str, check: Callable[[list[Any], list[str]], Any]) -> None:
     """Call `check(prompts, places)` on the dataset's prompts, a batch at a time."""
     placed = _placed_prompts(dataset, name)
     while batch := list(islice(placed, _ROWS_AT_ONCE)):
         check([prompt for _, prompt in batch], [place for place, _ in batch])
 
 
-def rows_to_check(dataset: Prompts, *columns: str) -> Iterator[dict[str, Any]]:
+def carrying_tools(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A rollout's rows, in which each chat carries its row's `tools`."""
+    return [row | {"prompt": with_tools(row)} if row.keys() >= {"prompt", "tools"} else row for row in rows]
+
+
+def own_prompt_ids(prompt: Any, trainer: Any) -> list[int] | None:
+    """The tokens of a prefill or of a chat with its row's tools, or `None` for a prompt that TRL writes rightly."""
+    if trainer.environment_factories or not (is_prefill(prompt) or isinstance(prompt, ChatWithTools)):
+        return None
+    # The trainer's own tools are those that it can call.
+    options = (
+        trainer.chat_template_kwargs | template_options(prompt) | ({"tools": trainer.tools} if trainer.tools else {})
+    )
+    chat = prepare_multimodal_messages(prompt) if trainer._is_vlm else prompt
+    return trainer.processing_class.apply_chat_template(
+        [chat], chat_template=trainer.chat_template, tokenize=True, return_dict=True, return_tensors=None, **options
+    )["input_ids"][0]
+
+
+def rows_to_check(dataset: Rows, *columns: str) -> Iterator[dict[str, Any]]:
     """Every row, or the first ones of a stream, with at least those of `columns` that it has."""
     if isinstance(dataset, IterableDataset):
         return iter(dataset.take(_STREAMED_ROWS_CHECKED))
-    if dataset.format["type"] != "custom":
-        dataset = dataset.select_columns([name for name in (*columns, PLACE) if name in dataset.column_names])
-    batches = dataset.iter(_ROWS_AT_ONCE)
-    return (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+    return rows_of(dataset, columns)
 
 
-def user_columns(row: dict[str, Any]) -> list[str]:
-    return [name for name in row if name != PLACE]
-
-
-def place_of(row: dict[str, Any], index: int, name: str) -> str:
-    return row.get(PLACE) or f"Row {index} of the {name} dataset"
-
-
-def _placed_prompts(dataset: Prompts, name: str) -> Iterator[tuple[str, Any]]:
-    return (
-        (place_of(row, index, name), row.get("prompt")) for index, row in enumerate(rows_to_check(dataset, "prompt"))
-    )
+def _placed_prompts(dataset: Rows, name: str) -> Iterator[tuple[str, Any]]:
+    for index, row in enumerate(rows_to_check(dataset, "prompt", "tools")):
+        place = place_of(row, index, name)
+        yield place, with_tools(row, place)
 
 
 def _is_message(message: Any) -> bool:

@@ -7,17 +7,23 @@ import torch
 import trl
 from torch import Tensor
 
+from ..data.layouts import DIALOGUES, examples, in_trls_layout
+from ..data.lengths import fit_examples, longest_example, sized
 from ..losses.kd import token_divergences
 from ..losses.lm import token_weights
+from ..overrides import ConfigView
 from ..rollout.lm_head import LMHead
 from ..rollout.logit_loss import RunLoss, logit_loss
 from ..rollout.scoring import add_fast_scoring
-from .base import BaseTrainer, default_args
+from .arguments import default_args
+from .base import BaseTrainer
 from .means import Means
 from .opening import open_policy
 from .sft_config import DEFAULT_KD_COEF, SFTConfig
-from .supervised import SupervisedTrainer
+from .supervised import SupervisedTrainer, token_limit
 from .teacher import Teacher, check_head
+
+_PACKED_TOKENS = 1024
 
 
 class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
@@ -31,12 +37,26 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
     _tag_names = ["trl", "trl-ext", "sft"]  # noqa: RUF012
 
     def __init__(
-        self, model: Any, args: SFTConfig | None = None, *rest: Any, teacher_model: Any = None, **kwargs: Any
+        self,
+        model: Any,
+        args: Any = None,
+        data_collator: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        *rest: Any,
+        teacher_model: Any = None,
+        **kwargs: Any,
     ) -> None:
-        args = default_args(args, SFTConfig, model)
+        args = default_args(args, SFTConfig, model, takes_parents=True)
         if teacher_model is None and (args.kd_coef or args.kd_temperature != 1 or args.kd_divergence != "forward_kl"):
             raise ValueError("The `kd_*` settings have no effect without a `teacher_model`.")
-        super().__init__(open_policy(model, args, kwargs), args, *rest, **kwargs)
+        model = open_policy(model, args, kwargs)
+        self.long_rows, self._token_limit = {}, token_limit(model, args)
+        is_users_own = kwargs.get("formatting_func") or (args.dataset_kwargs or {}).get("skip_prepare_dataset")
+        self._layouts = [] if is_users_own else examples(args.dataset_text_field)
+        train_dataset = in_trls_layout(train_dataset, "train", self._layouts)
+        eval_dataset = in_trls_layout(eval_dataset, "eval", self._layouts)
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, *rest, **kwargs)
         if teacher_model is not None:
             self.check_engine("Distillation")
         if self.has_known_engine:
@@ -54,6 +74,27 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         if self.teacher:
             check_head(self.model, self.is_sharded)
         self._means = {"train": Means(), "eval": Means()}
+
+    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+        return super().evaluate(in_trls_layout(eval_dataset, "eval", self._layouts), *args, **kwargs)
+
+    def _prepare_dataset(
+        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+    ) -> Any:
+        """TRL tokenises whole rows, we fit them to the model, and TRL packs and shuffles them."""
+        prepare, limit = super()._prepare_dataset, self._token_limit
+        dataset = sized(dataset, dataset_name, ("prompt", "completion", *DIALOGUES, args.dataset_text_field))
+        whole = ConfigView(args, max_length=None, shuffle_dataset=False)
+        dataset = prepare(dataset, processing_class, whole, False, formatting_func, dataset_name)
+        # Without padding, packs gain evaluation nothing, and would hide where its rows end.
+        packing = packing and (dataset_name == "train" or not self.padding_free)
+        splits_rows = packing and args.packing_strategy != "bfd"
+        if packing and args.max_length is None:
+            limit = min(limit, max(_PACKED_TOKENS, 0 if splits_rows else longest_example(dataset)))
+        if not splits_rows:
+            dataset = self._fitted(fit_examples, dataset, dataset_name, limit, args)
+        packed = ConfigView(args, max_length=limit if packing else None)
+        return prepare(dataset, processing_class, packed, packing, None, dataset_name)
 
     def _token_id(self, token: str | int) -> int:
         if not isinstance(token, str):
@@ -147,6 +188,26 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             "entropy": entropy,
             "is_top1": is_top1.bool(),
         }
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.has_known_engine:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        if (rows := self._rows_before_filling()) is not None:
+            labels = inputs["labels"]
+            row_of_token = torch.arange(len(labels), device=labels.device)[:, None]
+            if self.padding_free:
+                row_of_token = (inputs["position_ids"] == 0).cumsum(dim=1) - 1
+            inputs = {**inputs, "labels": labels.masked_fill(row_of_token >= rows, -100)}
+        tokens = (inputs["labels"][:, 1:] != -100).sum()
+        return self._measure(partial(super().prediction_step, model, inputs, *args, **kwargs), lambda _: tokens)
+
+    def _eval_figures(self) -> dict[str, float]:
+        figures = super()._eval_figures() | self._means["eval"].pop()
+        if "loss/lm" in figures:  # a mean by weight, which batches of equally many tokens differ in
+            share = self.kd_coef if self.teacher else 0.0
+            figures["loss"] = (1 - share) * figures["loss/lm"] + share * figures.get("loss/kd", 0.0)
+            figures["loss"] += self.router_aux_loss_coef * figures["aux_loss"] if "aux_loss" in figures else 0.0
+        return figures
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self._metrics[self._mode].update({name: [mean] for name, mean in self._means[self._mode].pop().items()})

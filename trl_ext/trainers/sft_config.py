@@ -6,7 +6,7 @@ import trl
 
 from ..losses.kd import DIVERGENCES
 from .config import setting
-from .supervised import SupervisedConfig
+from .supervised import SupervisedConfig, max_length_setting
 
 DEFAULT_KD_COEF = 0.4
 
@@ -15,6 +15,7 @@ DEFAULT_KD_COEF = 0.4
 class SFTConfig(SupervisedConfig, trl.SFTConfig):
     """`trl.SFTConfig`, with critical-token weights and distillation."""
 
+    max_length: int | None = max_length_setting()
     critical_tokens: list[str] | None = setting(None, "Tokens to weight, as strings or (in Python and YAML) as ids.")
     critical_alpha: float = setting(1.0, "The weight of a critical token. Others weigh 1.", bounds=(0, float("inf")))
     kd_coef: float | None = setting(

@@ -1,0 +1,102 @@
+"""Giving a command's rows the form in which its model expects them, and showing that form."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from peft import PeftConfig
+
+from ..data.cells import PLACE, Row, Rows, user_columns
+from ..data.chats import template_options, turn, with_tools
+from ..data.layouts import PROMPTS, Layout
+from ..models.loading import find_file, hub_options, is_adapter
+from ..rewards.text import text_of
+from ..terminal import inert
+from ..trainers.opening import load_processor, loading_options
+
+_CHARACTERS_SHOWN = 1500
+
+
+@dataclass
+class Prompting:
+    """Args:
+    processor: The model's, if flat text is to become a user's turn where it has a chat template.
+    """
+
+    processor: Any
+    has_template: bool
+    system_prompt: str | None
+
+    @classmethod
+    def open(cls, model: str, args: Any, raw_text: bool, system_prompt: str | None) -> "Prompting":
+        options = loading_options(args)
+        if is_adapter(model, **options) and not find_file(model, "tokenizer_config.json", **options):
+            model = PeftConfig.from_pretrained(model, **hub_options(options)).base_model_name_or_path
+        processor = None if raw_text else load_processor(model, args)
+        has_template = processor is not None and (processor.chat_template or getattr(args, "chat_template_path", None))
+        return cls(processor, bool(has_template), system_prompt)
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processor, "tokenizer", self.processor)
+
+    def apply(self, dataset: Rows, choices: list[tuple[str, ...]]) -> tuple[Rows, bool]:
+        """`dataset` in TRL's layout, and whether its prompts were text and are now chats."""
+        first = next(iter(dataset))
+        layout = Layout.find(first, choices, prompts_only=choices is PROMPTS, from_file=True)
+        if layout is None and choices is PROMPTS:
+            return dataset, False  # the trainer says what is missing
+        if layout is None:
+            raise ValueError(
+                f"The dataset has the columns {user_columns(first)}, and needs one of these sets: {choices}."
+            )
+        text = layout.text_prompt(first, first[PLACE])
+        as_chat = text is not None and self.has_template and not self._is_formatted(text)
+        dataset = replace(layout, as_chat=as_chat, system_prompt=self.system_prompt).apply(dataset, "")
+        if self.system_prompt and not isinstance(prompt_of(next(iter(dataset))), list):
+            raise ValueError(
+                "`--system_prompt` needs prompts that are chats or become chats. These stay text, as they do under "
+                "`--raw_text`, without a chat template, or in a corpus."
+            )
+        return dataset, as_chat
+
+    def _is_formatted(self, text: str) -> bool:
+        """Whether `text` was already written by the chat template, and so starts with one of its special tokens."""
+        if not self.processor.chat_template:
+            return False
+        written = self.processor.apply_chat_template([turn("user", "a")], tokenize=False, add_generation_prompt=True)
+        marks = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in written]
+        return text.startswith(tuple(marks))
+
+
+def prompt_of(row: Row) -> Any:
+    """A row's prompt, or the part of its chat before the last answer. `None` if it has neither."""
+    prompt = row.get("prompt", row.get("messages"))
+    is_answered = "prompt" not in row and isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
+    return with_tools(row | {"prompt": (prompt[:-1] or prompt) if is_answered else prompt})
+
+
+def show_first_prompt(row: Row, trainer: Any) -> None:
+    prompt, processor = prompt_of(row), trainer.processing_class
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if not prompt:
+        return
+    if isinstance(prompt, str):
+        adds_special_tokens = not (tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
+        text = tokenizer.decode(tokenizer.encode(prompt, add_special_tokens=adds_special_tokens))
+    else:
+        options = getattr(trainer, "chat_template_kwargs", None) or row.get("chat_template_kwargs") or {}
+        options = {"chat_template": getattr(trainer, "chat_template", None)} | options | template_options(prompt)
+        text = processor.apply_chat_template(prompt, tokenize=False, **options)
+        _check_nothing_vanishes(prompt, text, row.get(PLACE, "The first row"))
+    if len(text) > _CHARACTERS_SHOWN:
+        text = f"{text[: _CHARACTERS_SHOWN // 2]} [...] {text[-_CHARACTERS_SHOWN // 2 :]}"
+    if trainer.accelerator.is_main_process:
+        print(inert(f"The first prompt, as the model reads it:\n{text}\n"))
+
+
+def _check_nothing_vanishes(prompt: list[Any], written: str, place: str) -> None:
+    """Some templates skip a role that they do not know. Others rightly drop or recast thoughts and tools' results."""
+    for message in prompt:
+        words = text_of([message]).split()
+        if message["role"] not in ("assistant", "tool") and words and not any(word in written for word in words):
+            raise ValueError(f"{place} has a message from {message['role']!r}, which the chat template leaves out.")
