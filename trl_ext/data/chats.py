@@ -88,9 +88,9 @@ def joined(prompt: Any, completion: Any) -> Any:
     """The whole text or chat, in which a prefill and what follows it are one message."""
     if not (is_prefill(prompt) and completion[0]["role"] == "assistant"):
         return prompt + completion
-    parts = prompt[-1]["content"], completion[0].get("content") or ""
+    parts = [prompt[-1]["content"], completion[0].get("content") or ""]
     if type(parts[0]) is not type(parts[1]):
-        parts = tuple([{"type": "text", "text": part}] if isinstance(part, str) else part for part in parts)
+        parts = [[{"type": "text", "text": part}] if isinstance(part, str) else part for part in parts]
     return [*prompt[:-1], prompt[-1] | completion[0] | {"content": parts[0] + parts[1]}, *completion[1:]]
 
 

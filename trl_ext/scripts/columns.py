@@ -5,8 +5,8 @@ from datasets import IterableDataset, concatenate_datasets
 from ..data.cells import Rows, user_columns
 from ..data.layouts import ANSWERS, DIALOGUES, EXTRAS
 
-_KNOWN = ("prompt", *ANSWERS, *DIALOGUES, *EXTRAS, "instruction", "output", "response", "text")
-_KNOWN += ("answer", "reference", "solution")
+_REFERENCES = ("answer", "reference", "solution")
+_KNOWN = ("prompt", "instruction", "output", "response", "text", *ANSWERS, *DIALOGUES, *EXTRAS, *_REFERENCES)
 
 
 def with_known_names(dataset: Rows, prompt_column: str | None) -> Rows:

@@ -44,15 +44,10 @@ class Evaluated:
 
 @dataclass
 class Data:
-    """Args:
-    first: The first row of the training split, before any is held out.
-    text_tokenizer: The model's tokenizer, if the prompts were text and have become chats.
-    """
-
     train: Rows
     held_out: Rows
-    first: Row
-    text_tokenizer: Any
+    first: Row  # of the training split, before any is held out
+    text_tokenizer: Any  # the model's, if the prompts were text and have become chats
 
 
 @dataclass

@@ -24,9 +24,7 @@ _YAML_TYPES: dict[Any, tuple[tuple[type, ...], str]] = {
 
 
 class FlagParser(TrlParser):
-    """Args:
-    is_partial: It knows only some of the flags, and passes over the others.
-    """
+    """Refuses what it does not know, unless it `is_partial` and so knows only some of the flags."""
 
     def __init__(self, dataclass_types: Any, is_partial: bool = False) -> None:
         super().__init__(dataclass_types, allow_abbrev=False, add_help=not is_partial)

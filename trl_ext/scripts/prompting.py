@@ -18,21 +18,21 @@ _CHARACTERS_SHOWN = 1500
 
 @dataclass
 class Prompting:
-    """Args:
-    processor: The model's, if flat text is to become a user's turn where it has a chat template.
-    """
+    """Makes flat text a user's turn, for a model that has a chat template."""
 
-    processor: Any
+    processor: Any  # `None` if text is to stay as it is
     has_template: bool
     system_prompt: str | None
 
     @classmethod
     def open(cls, model: str, args: Any, raw_text: bool, system_prompt: str | None) -> "Prompting":
+        if raw_text:
+            return cls(None, False, system_prompt)
         options = loading_options(args)
         if is_adapter(model, **options) and not find_file(model, "tokenizer_config.json", **options):
             model = PeftConfig.from_pretrained(model, **hub_options(options)).base_model_name_or_path
-        processor = None if raw_text else load_processor(model, args)
-        has_template = processor is not None and (processor.chat_template or getattr(args, "chat_template_path", None))
+        processor = load_processor(model, args)
+        has_template = processor.chat_template or getattr(args, "chat_template_path", None)
         return cls(processor, bool(has_template), system_prompt)
 
     @property
@@ -70,7 +70,7 @@ class Prompting:
 
 def prompt_of(row: Row) -> Any:
     """A row's prompt, or the part of its chat before the last answer. `None` if it has neither."""
-    prompt = row.get("prompt", row.get("messages"))
+    prompt: Any = row.get("prompt", row.get("messages"))
     is_answered = "prompt" not in row and isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
     return with_tools(row | {"prompt": (prompt[:-1] or prompt) if is_answered else prompt})
 

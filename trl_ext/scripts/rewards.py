@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -81,9 +82,11 @@ def _is_importable(module: str) -> bool:
 
 def given_text(function: Any, tokenizer: Any) -> Any:
     """A user's `function`, which goes on receiving text where a `tokenizer` shows that the prompts became chats."""
-    takes_chats = getattr(function, "__module__", "").startswith(("trl_ext.rewards.", "trl.rewards."))
+    inner = function.func if isinstance(function, partial) else function
+    makers = {getattr(maker, "__module__", None) or "" for maker in (inner, *type(inner).__mro__)}
+    takes_chats = any(module.startswith(("trl_ext.rewards.", "trl.rewards.")) for module in makers)
     # A `StepReward` hands its arguments on to the user's judge.
-    if tokenizer is None or isinstance(function, ModelReward) or (takes_chats and not isinstance(function, StepReward)):
+    if tokenizer is None or (takes_chats and not isinstance(inner, StepReward)):
         return function
     return (_AsyncTextReward if is_async_callable(function) else _TextReward)(function, tokenizer)
 
