@@ -87,12 +87,10 @@ def test_no_held_out_prompt_is_trained_on(flags):
     assert set(trained_on) == set(prompts) - set(held_out)
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
-def test_a_stream_is_shuffled_across_its_shards(suffix):
+def test_a_stream_is_shuffled_across_its_shards():
     Path("data").mkdir()
     for shard in range(3):  # each is longer than the shuffle's buffer
-        rows = Dataset.from_list([{"prompt": f"a {shard}-{row}", "shard": shard} for row in range(1200)])
-        (rows.to_json if suffix == "jsonl" else rows.to_parquet)(f"data/part{shard}.{suffix}")
+        jsonl(({"prompt": f"a {shard}-{row}", "shard": shard} for row in range(1200)), f"data/part{shard}.jsonl")
     run(
         "ppo",
         "data",

@@ -1,5 +1,6 @@
 """What we write to a terminal: users' text as text, and a refusal as one line."""
 
+import io
 import re
 import sys
 import traceback
@@ -23,6 +24,8 @@ def inert(value: Any) -> Any:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     """Our messages and TRL's say what to do. What a reward function or another library raises keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a character that its encoding lacks must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except KeyboardInterrupt:

@@ -70,13 +70,14 @@ def _message(given: Any, place: str) -> Message:
     content = message.pop("content" if "content" in message else "value", "" if "tool_calls" in message else None)
     if not isinstance(speaker, str) or not isinstance(content, str | list):
         raise ValueError(f"{place} has the message {given!r:.200}. It needs a `role`, and text as its `content`.")
-    if is_sharegpt and speaker.lower() not in _ROLES:
+    role = _ROLES.get(speaker.strip().lower())
+    if is_sharegpt and not role:
         raise ValueError(f"{place} has a message from {speaker!r}, which is none of {list(_ROLES)}.")
     if speaker == "function_call" and isinstance(content, str):
         calls = _parsed(content, place)
         functions = calls if isinstance(calls, list) else [calls]
         content, message["tool_calls"] = "", [{"type": "function", "function": call} for call in functions]
-    return turn(_ROLES.get(speaker.lower(), speaker), content) | message
+    return turn(role or speaker, content) | message
 
 
 def is_prefill(prompt: Any) -> bool:

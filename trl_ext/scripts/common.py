@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import trl
-from datasets import IterableDataset
 from jinja2 import TemplateError
 from transformers import TrainerCallback
 from trl import ModelConfig, get_peft_config, get_quantization_config
@@ -93,8 +92,7 @@ class Run:
         """The rows in the first of `layouts(has a chat template)` that they have the columns for."""
         script, name = self.script, self.script.dataset_name
         field = getattr(self.args, "dataset_text_field", "text")
-        is_online = layouts(False) is PROMPTS
-        text_column = "prompt" if is_online else field
+        text_column = "prompt" if layouts(False) is PROMPTS else field
         splits = (
             read_dataset(name, script.dataset_config, script.dataset_streaming, text_column) if name else embedded()
         )
@@ -114,8 +112,6 @@ class Run:
             held_out = ready(script.dataset_test_split)[0]
         else:
             train, held_out = hold_out(train, self.args.seed, field)
-        if isinstance(train, IterableDataset) and not is_online:  # PPO and GRPO shuffle a stream themselves
-            train = train.shuffle(seed=self.args.seed)
         return Data(train, held_out, first, prompting.tokenizer if was_text else None)
 
     @refusing(ValueError, OSError, TemplateError)

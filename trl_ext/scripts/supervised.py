@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from datasets import IterableDataset
 from rich.console import Console
 from rich.table import Table
 
@@ -59,6 +60,9 @@ def _fine_tune(run: Run) -> None:
 
 
 def _train_and_compare(trainer: Any) -> None:
+    # Only now, since TRL looks at the first row many times, and would fill the shuffle's buffer for each.
+    if isinstance(trainer.train_dataset, IterableDataset):
+        trainer.train_dataset = trainer.train_dataset.shuffle(seed=trainer.args.seed)
     found = evaluations(trainer)
     table = Table("held out", *found)
     for name in _SHOWN:

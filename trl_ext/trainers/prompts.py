@@ -89,7 +89,7 @@ def own_prompt_ids(prompt: Any, trainer: Any) -> list[int] | None:
 
 
 def end_of_turn_id(trainer: Any) -> int | None:
-    """The token that ends a turn, if the prompts are chats. TRL asks any one column that, such as a text `completion`."""
+    """The token that ends a turn, if the prompts are chats. TRL judges that by any one of several columns."""
     prompt = trainer.train_dataset is not None and next(iter(trainer.train_dataset)).get("prompt")
     if not isinstance(prompt, list) or not (trainer.chat_template or trainer.processing_class.chat_template):
         return None
