@@ -10,7 +10,9 @@ import tiny
 import torch
 from commands import calls, chat_model, jsonl, run
 from datasets import Dataset
+from PIL import Image
 from safetensors.torch import load_file
+from test_turns_and_images import vision_model
 from transformers import AutoModelForSequenceClassification
 
 TRIPLES = [("a b", "c", "d e"), ("f g", "h i", "j"), ("k l", "m", "n"), ("o p", "q r", "s")]
@@ -178,3 +180,14 @@ def test_each_row_has_its_own_tools_and_calls_as_written(capsys):
     plain = [{"conversations": sharegpt(f"a {index}", "b")} for index in range(1100)]  # beyond Arrow's first batch
     run("sft", jsonl([rows[0], *plain, rows[1]]), model=model)
     assert capsys.readouterr().out.count('"small": 1e-12, "third": 0.3, "code": "007"}') == 2
+
+
+@pytest.mark.parametrize("command", ["sft", "dpo", "ppo"])
+def test_a_flat_question_about_a_picture_becomes_a_chat(command, capsys):
+    for part in vision_model():
+        part.save_pretrained("seeing")
+    pictures = [Image.new("RGB", (8, 8), (shade, 0, 0)) for shade in range(4)]
+    answers = {"chosen": ["x"] * 4, "rejected": ["y"] * 4} if command == "dpo" else {"completion": ["x"] * 4}
+    tiny.dataset(["?"] * 4, image=pictures, **answers).to_parquet("rows.parquet")
+    run(command, "rows.parquet", model="seeing")
+    assert "reads it:\nuser:<image>?<|im_end|>assistant:\n" in capsys.readouterr().out

@@ -20,6 +20,7 @@ PLACE = "_place"
 LONGEST_TEXT = 8_000_000
 # `datasets` caches by a function's name and arguments, so this is among the arguments of ours.
 CACHE_VERSION = version("trl-ext")
+to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 @dataclass
@@ -103,9 +104,13 @@ def _convert_batch(
     convert: Callable[[Row, str], Row], name: str, features: Features, _version: str, batch: Any, indices: list[int]
 ) -> pa.Table:
     rows = [_convert_row(convert, name, row, index) for row, index in zip(unbatched(batch), indices, strict=True)]
+    return table_of(rows, features)
+
+
+def table_of(rows: list[Row], features: Features) -> pa.Table:
+    """`map` writes a table as it is, where a dict would pass through the encoder of `Json`."""
     columns = {column: [row.get(column) for row in rows] for column in features}
     for column, cells in columns.items():
         if isinstance(features[column], ExactJson):
-            columns[column] = [None if cell is None else json.dumps(cell, ensure_ascii=False) for cell in cells]
-    # A table is written as it is, where a dict would pass through the encoder of `Json`.
+            columns[column] = [None if cell is None else to_json(cell) for cell in cells]
     return pa.Table.from_pydict(columns, features.arrow_schema)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from glob import glob
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,15 @@ from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import DatasetCard
 
-from ..data.cells import CACHE_VERSION, PLACE, ExactJson, Row, Rows, unbatched
+from ..data.cells import CACHE_VERSION, PLACE, ExactJson, Row, Rows, table_of, to_json
 from .text_files import json_rows, suffix_of, table_rows, text_rows
 
 _KINDS = {".csv": "table", ".tsv": "table", ".txt": "text", ".parquet": "parquet"}
 _KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
 # What lies beside data: notes on it, scripts, and the lock files of spreadsheets.
 _NOT_DATA = re.compile(r"(read_?me|licen[cs]e|notice|changelog)(\.txt)?|.*\.(md|rst|py|sh|ipynb)|~\$.*", re.IGNORECASE)
-_PACKED = Features(names=List(Value("string")), cells=List(Value("large_string")), place=Value("string"))
+_PACKED = Features(names=List(Value("string")), rows=Value("large_string"))
+_ROWS_IN_BLOCK = 500
 
 
 def read_dataset(name: str, subset: str | None, streaming: bool, text_column: str = "text") -> dict[str, Rows]:
@@ -99,7 +101,7 @@ def _read_files(files: list[str], streaming: bool, text_column: str) -> Rows:
         stamps = tuple((os.path.abspath(file), os.stat(file).st_mtime_ns, os.stat(file).st_size) for file in files)
         arguments |= {"files": tuple(files), "stamps": (CACHE_VERSION, stamps)}
         if kinds == {"json"}:
-            return _unpacked(Dataset.from_generator(_packed_rows, _PACKED, gen_kwargs=arguments))
+            return _unpacked(Dataset.from_generator(_packed_rows, _PACKED, gen_kwargs=arguments, writer_batch_size=1))
         return Dataset.from_generator(_rows, gen_kwargs=arguments)
     except (DatasetGenerationError, pa.ArrowException) as error:
         cause = error.__cause__ or error
@@ -118,24 +120,23 @@ def _rows(files: Sequence[str], text_column: str, header: tuple[str, ...] = (), 
 
 
 def _packed_rows(**arguments: Any) -> Iterator[Row]:
-    """JSON's rows in a shape that is the same for all, since their keys are known only once all are read."""
-    for row in _rows(**arguments):
-        place, encode = row.pop(PLACE), partial(json.dumps, ensure_ascii=False)
-        yield {"names": list(row), "cells": list(map(encode, row.values())), "place": place}
+    """Blocks of JSON's rows, in a shape that is the same for all, since the keys are known only once all are read."""
+    rows = _rows(**arguments)
+    while block := list(islice(rows, _ROWS_IN_BLOCK)):
+        yield {"names": list(dict.fromkeys(name for row in block for name in row)), "rows": to_json(block)}
 
 
 def _unpacked(packed: Dataset) -> Dataset:
     names = pc.unique(pc.list_flatten(packed.data.column("names"))).to_pylist()
     features = Features({name: ExactJson() for name in names} | {PLACE: Value("string")})
-    unpack = partial(_unpack_batch, features)
+    unpack = partial(_unpack_block, features)
     return packed.map(
-        unpack, batched=True, remove_columns=packed.column_names, features=features, desc="Finding columns"
+        unpack, batched=True, batch_size=1, remove_columns=list(_PACKED), features=features, desc="Finding columns"
     )
 
 
-def _unpack_batch(features: Features, batch: Any) -> pa.Table:
-    rows = [dict(zip(row["names"], row["cells"], strict=True)) | {PLACE: row["place"]} for row in unbatched(batch)]
-    return pa.Table.from_pydict({name: [row.get(name) for row in rows] for name in features}, features.arrow_schema)
+def _unpack_block(features: Features, batch: Any) -> pa.Table:
+    return table_of(json.loads(batch["rows"][0]), features)
 
 
 def _with_every_key(stream: IterableDataset) -> IterableDataset:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from peft import PeftConfig
+from transformers import ProcessorMixin
+from trl.data_utils import prepare_multimodal_messages
 
 from ..data.cells import PLACE, Row, Rows, user_columns
 from ..data.chats import template_options, turn, with_tools
@@ -63,7 +65,7 @@ class Prompting:
         """Whether `text` was already written by the chat template, and so starts with one of its special tokens."""
         if not self.processor.chat_template:
             return False
-        written = self.processor.apply_chat_template([turn("user", "a")], tokenize=False, add_generation_prompt=True)
+        written = _written([turn("user", "a")], {}, self.processor)
         marks = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in written]
         return text.startswith(tuple(marks))
 
@@ -85,13 +87,20 @@ def show_first_prompt(row: Row, trainer: Any) -> None:
         text = tokenizer.decode(tokenizer.encode(prompt, add_special_tokens=adds_special_tokens))
     else:
         options = getattr(trainer, "chat_template_kwargs", None) or row.get("chat_template_kwargs") or {}
-        options = {"chat_template": getattr(trainer, "chat_template", None)} | options | template_options(prompt)
-        text = processor.apply_chat_template(prompt, tokenize=False, **options)
+        options = {"chat_template": getattr(trainer, "chat_template", None)} | options
+        text = _written(prompt, row, processor, **options)
         _check_nothing_vanishes(prompt, text, row.get(PLACE, "The first row"))
     if len(text) > _CHARACTERS_SHOWN:
         text = f"{text[: _CHARACTERS_SHOWN // 2]} [...] {text[-_CHARACTERS_SHOWN // 2 :]}"
     if trainer.accelerator.is_main_process:
         print(inert(f"The first prompt, as the model reads it:\n{text}\n"))
+
+
+def _written(prompt: list[Any], row: Row, processor: Any, **options: Any) -> str:
+    options |= template_options(prompt)
+    if isinstance(processor, ProcessorMixin):
+        prompt = prepare_multimodal_messages(prompt, [row["image"]] if row.get("image") else row.get("images"))
+    return processor.apply_chat_template(prompt, tokenize=False, **options)
 
 
 def _check_nothing_vanishes(prompt: list[Any], written: str, place: str) -> None:

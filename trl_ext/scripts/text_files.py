@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..data.cells import PLACE, Row
+from ..data.cells import PLACE, Row, to_json
 from ..terminal import refusing
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
@@ -20,6 +20,7 @@ _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _LONGEST_CELL = 2**31 - 1
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
 
 
@@ -70,15 +71,15 @@ def _json_values(path: str) -> Iterator[Any]:
         yield from values
 
 
-def _decoded(text: str, first_line: int, path: str, decoder: json.JSONDecoder = json.JSONDecoder()) -> list[Any]:  # noqa: B008
+def _decoded(text: str, first_line: int, path: str) -> list[Any]:
     values, text, end = [], text.rstrip(), 0
     try:
         while end < len(text):
-            value, end = decoder.raw_decode(text, _SPACE.match(text, end).end())  # type: ignore[union-attr]
+            value, end = _DECODER.raw_decode(text, _SPACE.match(text, end).end())  # type: ignore[union-attr]
             values.append(value)
     except json.JSONDecodeError as error:
         raise ValueError(f"Line {first_line + error.lineno - 1} of {path} is not JSON: {error.msg}.") from None
-    if _ESCAPED_SURROGATE.search(text) and _NOT_TEXT.search(json.dumps(values, ensure_ascii=False)):
+    if _ESCAPED_SURROGATE.search(text) and _NOT_TEXT.search(to_json(values)):
         raise ValueError(f"The JSON from line {first_line} of {path} has half of a character, such as a cut emoji.")
     return values
 
