@@ -21,6 +21,7 @@ EXTENDED = {
     "_run_epoch": "model epoch train_dataloader",
     "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
     "_push_from_checkpoint": "checkpoint_folder",
+    "_prepare_dataset": "dataset processing_class args",
     "_prepare_inputs": "generation_batch",
     "_tokenize_prompts": "prompts",
     "_precompute_ref_logps": "dataset",

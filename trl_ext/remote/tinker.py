@@ -20,7 +20,7 @@ from ..overrides import replaced
 from ..rollout.batch import Batch, policy_mask, whole_rows
 from ..rollout.packing import unpadded_rows
 from ..rollout.scoring import ScoredTokens
-from ..trainers.base import default_args
+from ..trainers.arguments import default_args
 from ..trainers.grpo import GRPOTrainer
 from ..trainers.grpo_config import GRPOConfig
 from ..trainers.online import OnlineTrainer

@@ -9,6 +9,7 @@ from peft.utils import ModulesToSaveWrapper
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from trl.trainer.utils import pad
 
+from ..data.chats import joined
 from ..models.backbone import backbone_of, context_length, without_peft
 from ..models.loading import find_file, hub_options, is_adapter, load_model
 from ..models.sharding import unpartitioned_loading
@@ -68,7 +69,7 @@ class ModelReward:
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any], **kwargs: Any) -> list[float]:
-        samples = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        samples = [joined(*pair) for pair in zip(prompts, completions, strict=True)]
         tools, own_options = (kwargs.get(name) or [None] * len(samples) for name in ("tools", "chat_template_kwargs"))
         options = [
             self.chat_template_kwargs | ({"tools": row_tools} if row_tools else {}) | (own or {})

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -140,13 +139,3 @@ def prepare_layers(model: Any, trainer: Any) -> None:
     speed_up(model, on_cpu=trainer.args.use_cpu and can_go_round)
     if can_go_round:
         fuse_llama_layers(model)
-
-
-def default_args(args: Any, config_class: type, model: Any) -> Any:
-    """`args`, or a default config whose output folder is named after the model."""
-    if args is None:
-        name = Path(model if isinstance(model, str | Path) else model.config.name_or_path).name or "model"
-        return config_class(f"{name}-{config_class.__name__.removesuffix('Config')}")
-    if not isinstance(args, config_class):
-        raise TypeError(f"`args` must be a `trl_ext.{config_class.__name__}`, not {type(args)}.")
-    return args

@@ -6,10 +6,11 @@ import torch
 from accelerate.utils import gather_object
 from datasets import IterableDataset
 
+from ..data.cells import place_of
 from ..rollout.batch import Batch, policy_mask
 from ..rollout.demonstrations import choose_demonstrations
 from .given import GivenRollouts
-from .prompts import place_of, rows_to_check
+from .prompts import rows_to_check
 
 _COLUMN = "completion"
 

@@ -9,6 +9,7 @@ import torch
 from trl.data_utils import prepare_multimodal_messages
 from trl.trainer.utils import pad
 
+from ..data.chats import joined, template_options
 from ..overrides import replaced
 from ..rollout.batch import Batch
 from .sampling import FastSampling
@@ -88,9 +89,10 @@ class GivenRollouts(FastSampling):
             raise ValueError(
                 f"{where} has the completion {completion!r:.200}. It must be text, or for a chat one assistant message."
             )
-        start, whole = prompt, prompt + completion
+        start, whole = prompt, joined(prompt, completion)
         if is_chat:
-            start, whole = self._rendered(start, True), self._rendered(whole, False)
+            options = template_options(start)
+            start, whole = self._rendered(start, **options), self._rendered(whole, tools=options.get("tools"))
         if not whole.startswith(start):
             raise ValueError(f"{where}: the chat template writes a finished turn otherwise than it prompts for one.")
         encode = self._tokenizer.encode
@@ -101,7 +103,7 @@ class GivenRollouts(FastSampling):
         stops = [index for index, token in enumerate(ids) if token in self.eos_token_ids]
         return ids[: stops[0] + 1] if stops else [*ids, self.eos_token_ids[0]]
 
-    def _rendered(self, messages: list[Any], add_generation_prompt: bool) -> str:
+    def _rendered(self, messages: list[Any], **options: Any) -> str:
         if self._is_vlm:  # the images play no part in how a turn is written
             parts = [part for m in messages if isinstance(m["content"], list) for part in m["content"]]
             blanks = [None for part in parts if part["type"] == "image" and "image" not in part]
@@ -109,9 +111,8 @@ class GivenRollouts(FastSampling):
         return self.processing_class.apply_chat_template(
             messages,
             chat_template=self.chat_template,
-            add_generation_prompt=add_generation_prompt,
             tokenize=False,
-            **self.chat_template_kwargs,
+            **self.chat_template_kwargs | options,
         )
 
 

@@ -22,13 +22,14 @@ from .added_losses import AddedLosses
 from .base import BaseTrainer
 from .checkpoints import WholeCheckpoints
 from .clock import PhaseClock
+from .completions_table import print_completions
 from .evaluation import Evaluation
 from .online_config import OnlineConfig
 from .open_loop import OpenLoop
 from .opening import allowing_adapters, load_processor, open_policy
 from .produced import ProducedRollouts
 from .progress import BriefProgress
-from .prompts import check_chat_template, check_lengths, check_prompts, named_datasets
+from .prompts import carrying_tools, check_chat_template, check_lengths, check_prompts, named_datasets
 from .reference import Reference
 from .reward_sources import as_functions, as_list, check_references
 
@@ -149,7 +150,7 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
             self.add_callback(SyncRefModelCallback(self.ref_model, self.accelerator))
 
     def _generate_and_score_completions(self, inputs: Any) -> Batch:
-        batch = super()._generate_and_score_completions(inputs)
+        batch = super()._generate_and_score_completions(carrying_tools(inputs))
         self.rollouts_made += self.model.training
         return batch
 
@@ -173,7 +174,10 @@ class OnlineTrainer(WholeCheckpoints, Evaluation, AddedLosses, OpenLoop, Produce
             self._start_timing()
         if self.log_completions and self.is_in_train and self.args.should_save:
             (self.folder.claim() / "completions").mkdir(exist_ok=True)
-        super().log(logs, start_time)
+        with replaced(self, num_completions_to_print=0):
+            super().log(logs, start_time)
+        if self.log_completions and self.accelerator.is_main_process:
+            print_completions(self._logs, self.state.global_step, self.num_completions_to_print)
 
     def _start_timing(self) -> None:
         self.clock.seconds.clear()

@@ -18,7 +18,7 @@ from ..models.backbone import context_length
 from ..overrides import replaced
 from ..rewards.shaping import credit_to_policy, token_rewards
 from ..rollout.batch import Batch, policy_mask
-from .base import default_args
+from .arguments import default_args
 from .critic import Critic
 from .critic_updates import CriticUpdates
 from .custom import checked_like

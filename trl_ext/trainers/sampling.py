@@ -20,6 +20,7 @@ from ..rollout.sampling import can_sample, sample
 from ..rollout.scoring import is_fast
 from ..rollout.stopping import StopStrings
 from .clock import PhaseClock
+from .prompts import end_of_turn_id, own_prompt_ids
 from .reward_sources import as_list
 
 # A pass without gradients keeps one layer's activations, and so has room for more tokens.
@@ -38,7 +39,7 @@ class FastSampling(trl.GRPOTrainer):
     def _find_stop_tokens(self, declared: int | list[int] | None) -> None:
         """Add to TRL's stop tokens those that the model's config `declared`, and those of `generation_kwargs`."""
         settings = self.args.generation_kwargs or {}
-        found = [*self.eos_token_ids, *as_list(declared), *as_list(settings.get("eos_token_id"))]
+        found = [*self.eos_token_ids, *as_list(declared), end_of_turn_id(self), *as_list(settings.get("eos_token_id"))]
         self.eos_token_ids: list[int] = [token for token in dict.fromkeys(found) if token is not None]
         strings = as_list(settings.get("stop_strings"))
         if not all(isinstance(string, str) and string for string in strings):
@@ -117,6 +118,7 @@ class FastSampling(trl.GRPOTrainer):
 
     def _tokenize_prompts(self, prompts: list[Any], places: list[str] | None = None) -> Any:
         prompt_ids, images = super()._tokenize_prompts(prompts)
+        prompt_ids = [own_prompt_ids(prompt, self) or ids for prompt, ids in zip(prompts, prompt_ids, strict=True)]
         positions, new_tokens = self.positions, self.max_completion_length or 1
         for row, ids in enumerate(prompt_ids):
             if not 0 < len(ids) <= positions - new_tokens:
