@@ -28,7 +28,7 @@ def question(rng):
     facts = list(zip(*(rng.sample(words, 2) for words in (NAMES, THINGS, PLACES)), strict=True))
     story = " ".join(f"{name} keeps the {thing} in the {place}." for name, thing, place in facts)
     name, thing, place = rng.choice(facts)
-    text = f"{story} Where does {name} keep the {thing}? Answer briefly."
+    text = f"{story} Where does {name} keep the {thing}? Answer in one word."
     return {"prompt": [{"role": "user", "content": text}], "answer": place}
 
 
@@ -37,7 +37,7 @@ def main(seed="0", change="plain"):
 
     def short_and_right(completions, answer, **kwargs):
         texts = [completion[0]["content"].lower() for completion in completions]
-        rewards = [float(place in text and len(text.split()) <= 5) for text, place in zip(texts, answer, strict=True)]
+        rewards = [float(place in text and len(text.split()) <= 8) for text, place in zip(texts, answer, strict=True)]
         means.append(fmean(rewards))
         return [CHANGES[change](reward, len(means), row) for row, reward in enumerate(rewards)]
 

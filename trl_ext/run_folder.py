@@ -15,6 +15,7 @@ import filelock
 import xxhash
 
 from .files import files_in, write_whole
+from .terminal import inert
 
 FORMAT_VERSION = 1
 CARD, CARD_MARK = "README.md", "Trained with trl-ext."
@@ -193,7 +194,7 @@ class RunFolder:
             home = _move(here, names, here.parent / here.name)
         except OSError:  # the folder is a mounted volume, or its parent is read-only
             home = _move(here, [name for name in names if os.path.lexists(here / name)], here / "_earlier")
-        print(f"{what} in {self.path} have moved to {home}.")
+        print(inert(f"{what} in {self.path} have moved to {home}."))
 
 
 def _top_level(names: Iterable[str]) -> set[str]:

@@ -33,7 +33,7 @@ def one_line_errors() -> Iterator[None]:
     except Exception as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if isinstance(error, ValueError | OSError) and package in ("trl_ext", "trl"):
+        if isinstance(error, ValueError | OSError | FloatingPointError) and package in ("trl_ext", "trl"):
             sys.exit("trl-ext: " + inert(re.sub(r"\s*\n\s*", " ", str(error).strip())))
         sys.excepthook = _print_inert_traceback
         raise

@@ -164,12 +164,12 @@ class _FirstEvaluation(TrainerCallback):
 
 def train_and_save(trainer: Any) -> tuple[Evaluated, Evaluated]:
     """Returns evaluations from before and after. The first is made inside `train`, where engines have been set up."""
-    first, resume = _FirstEvaluation(trainer), trainer.args.resume_from_checkpoint
+    first = _FirstEvaluation(trainer)
     trainer.add_callback(first)
     trainer.args.eval_on_start = True
-    trainer.train(resume_from_checkpoint=True if str(resume).lower() in ("true", "last") else resume)
-    trainer.save_state()
+    trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     trainer.save_model()  # also pushes, under `--push_to_hub`
+    trainer.save_state()
     last = Evaluated(trainer.evaluate(), getattr(trainer, "eval_samples", []))
     trainer.save_metrics("eval", last.metrics)
     return first.found, last
