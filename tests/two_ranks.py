@@ -39,7 +39,7 @@ def cases(ranks):
         "shared": lambda: tiny.ppo("tied", trainer=given, critic="shared", critic_warmup_steps=1, **ppo),
         "lora": lambda: tiny.ppo("model", "judge", trainer=given | lora(), **ppo),
         "shared lora": lambda: tiny.ppo("tied", trainer=lora(), critic="shared", **ppo | demonstrations),
-        "own critic": lambda: tiny.ppo("tied", trainer=given | {"value_model": "judge"}, **ppo),
+        "own critic": lambda: tiny.ppo("tied", trainer=given | {"value_model": "judge"}, whiten_advantages=True, **ppo),
         "one rank has no tokens, and updates are skipped": lambda: tiny.ppo(
             "model",
             first_half,

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from .recent import RecentMeanStd
 
+# Of the usual variance: a tenth of the usual deviation.
+_FLAT_SHARE = 0.01
+
 
 @dataclass
 class Scaled:
@@ -16,11 +19,13 @@ class Scaled:
         scores: (B,), NaN where a row has none.
         token_unit: What rewards for each token are divided by.
         missing_variance: How far the rollout's variance falls short of the usual one, on this scale.
+        is_flat: Whether it has several rows, and they all earned about the same.
     """
 
     scores: Tensor
     token_unit: float
     missing_variance: float
+    is_flat: bool
 
 
 class RewardScale:
@@ -55,6 +60,7 @@ class RewardScale:
             scores if self.clip is None else scores.clamp(-self.clip, self.clip),
             token_unit=usual**0.5 if usual and sets_unit else 1.0,
             missing_variance=max(1 - share, 0.0) * (usual if usual and self.method == "none" else 1.0),
+            is_flat=len(totals) > 1 and share < _FLAT_SHARE,
         )
 
     def state(self) -> dict[str, list[list[float]]]:

@@ -48,7 +48,9 @@ class PPOConfig(OnlineConfig):
         None, "In the place of `lam`, use 1 - 1 / (this x the completion's length), within [0, 1].", positive=True
     )
     whiten_rewards: bool = setting(False, "Scale a rollout's per-token rewards to unit variance, keeping their mean.")
-    whiten_advantages: bool | None = setting(None, "Standardise a rollout's advantages. On by default with a critic.")
+    whiten_advantages: bool | None = setting(
+        None, "Standardise a rollout's advantages. By default they are only centred, and only if its rewards are equal."
+    )
     bootstrap_truncated: bool = setting(False, "Let a cut-off completion end on the value of its last state, not 0.")
 
     # Staying near the reference
@@ -86,8 +88,6 @@ class PPOConfig(OnlineConfig):
         self.num_generations = _AnyGroupSize(self.num_generations)
         super().__post_init__()
         self.num_generations = int(self.num_generations)
-        if self.whiten_advantages is None:
-            self.whiten_advantages = self.critic != "none"
         self._refuse(self._conflicts())
 
     def _conflicts(self) -> dict[str, Any]:
