@@ -34,7 +34,7 @@ def grid(task, method):
     else:
         own = {"beta": 0.0} | ({"num_generations": 8} if method == "GRPO" else {})
         tried = [(1e-4, 2), (3e-4, 1), (3e-4, 2), (1e-3, 1)]
-    own |= {"lam": 0.95} if method == "PPO" else {}  # as the peer has it
+    own |= {"lam": 0.95, "whiten_advantages": True} if method == "PPO" else {}  # as the peer has them
     return [own | {"learning_rate": rate, "num_iterations": epochs} for rate, epochs in tried]
 
 
@@ -136,7 +136,7 @@ def defaults(bf16):
     changes = [(task, {"lam": 1.0}) for task in ("sorting", "counting", "walking")]
     changes += [
         ("counting", {"lam": 1.0, **more})
-        for more in ({"value_lam": 1.0, "adaptive_lam_alpha": 0.05}, {"critic": "none"})
+        for more in ({"value_lam": 1.0, "adaptive_lam_alpha": 0.05}, {"critic": "none", "whiten_advantages": False})
     ]
     for task, change in changes:
         runs = [

@@ -83,7 +83,7 @@ def test_each_trainer_runs_from_a_file_and_resumes(run):
 @pytest.mark.parametrize("recipe", ["rlhf", "verifiable"])
 def test_the_recipes_run(recipe, run):
     tiny.dataset(PROMPTS * 10).to_json("rows.jsonl")
-    run("ppo", f"--config {RECIPES}/{recipe}.yaml --dataset_name rows.jsonl")
+    run("ppo", f"--config {RECIPES}/{recipe}.yaml --dataset_name rows.jsonl --critic_warmup_steps 0")
     assert "value/explained_variance" in Path("outputs/ppo/trainer_state.json").read_text()
 
 

@@ -48,7 +48,7 @@ def record_orders(monkeypatch):
     ("architecture", "settings"),
     [
         ("llama", {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "adam_epsilon": 1e-4, "lam": 0.95}),
-        ("gpt2", EVERYTHING | CRITIC),
+        ("gpt2", EVERYTHING | CRITIC | {"whiten_advantages": True}),
         ("opt", EVERYTHING | CRITIC | {"critic": "shared"}),
         (
             "gemma2",

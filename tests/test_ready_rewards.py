@@ -115,7 +115,8 @@ def test_metrics_are_reported_in_evaluation_and_choose_the_best_checkpoint():
     best |= {"load_best_model_at_end": True, "metric_for_best_model": "shared", "per_device_eval_batch_size": 3}
     trainer = trained(ppo(trainer={"eval_dataset": data, "eval_metrics": Overlap()}, **best))
     during, final = logged(trainer, "eval_shared"), trainer.evaluate()
-    shared = [len(set(sample["completion"].split()) & set("abcdefgh")) for sample in trainer.eval_samples[:7]]
+    judged = [sample["completion"] for sample in trainer.eval_samples if sample["prompt"] != PROMPTS[7]]
+    shared = [len(set(completion.split()) & set("abcdefgh")) for completion in judged]
     assert final["eval_rows"] == 7 and final["eval_shared"] == sum(shared) / 7 == max(during) > min(during)
     with pytest.raises(ValueError, match="column `reference`"):
         ppo(trainer={"eval_dataset": tiny.dataset(PROMPTS), "eval_metrics": Overlap()})

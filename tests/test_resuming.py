@@ -159,7 +159,7 @@ def test_a_finished_run_takes_no_step_when_resumed(kind):
 
 def test_a_checkpoint_of_release_0_3_0_resumes_to_that_releases_weights():
     def resumed(**changes):
-        trainer = ppo(trainer=replay(COMPLETIONS), kl_target=0.1, kl_horizon=8, **changes)
+        trainer = ppo(trainer=replay(COMPLETIONS), kl_target=0.1, kl_horizon=8, whiten_advantages=True, **changes)
         return trained(trainer, resume_from_checkpoint=STORED / "0.3.0/checkpoint-1")
 
     assert_close(weights(resumed()), load_file(STORED / "0.3.0/final.safetensors"), atol=1e-3, rtol=0)

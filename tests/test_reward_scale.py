@@ -72,11 +72,12 @@ def test_so_it_does_for_token_rewards_alone_and_for_grpo(kind):
     assert_close(run(2**-20), run(1), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("normalization", ["running", "none"])
 @pytest.mark.parametrize("flat", [[1] * 8, [1e-4, 0] * 4])
-@pytest.mark.parametrize("settings", [{}, {"whiten_advantages": True}, {"critic": "none"}])
-def test_a_rollout_of_equal_scores_hardly_moves_the_policy(settings, flat, normalization):
-    trainer = bare(**settings, learning_rate=1e-4, reward_normalization=normalization)
+@pytest.mark.parametrize(
+    "settings", [{}, {"whiten_advantages": True}, {"critic": "none"}, {"reward_normalization": "none"}]
+)
+def test_a_rollout_of_equal_scores_hardly_moves_the_policy(settings, flat):
+    trainer = bare(**settings, learning_rate=1e-4)
     for rewards in ([1, 0, 0, 0, 1, 0, 0, 0], [0, 1, 0, 0, 0, 0, 0, 0], flat):
         trainer.step(PROMPTS, IDS, rewards)
     _, informed, uninformed = logged(trainer, "grad_norm")
@@ -84,8 +85,8 @@ def test_a_rollout_of_equal_scores_hardly_moves_the_policy(settings, flat, norma
 
 
 def test_rollouts_of_one_row_still_teach():
-    trainer = bare(beta=0.0)
-    for reward in (0, 1):
+    trainer = bare(beta=0.0, num_iterations=1)
+    for reward in (0, 0, 1):
         trainer.step(["a"], [[7 + reward]], [reward])
     assert logged(trainer, "grad_norm")[-1] > 0.1
 

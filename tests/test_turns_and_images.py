@@ -153,6 +153,7 @@ def test_a_critic_sees_the_image(critic):
         [chat], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     assert ValueModel.from_pretrained("out")(**inputs)[0, -1] > 0.5
+    trainer.args.max_steps += 2
     assert trainer.step([chat] * 2, trainer.generate([chat] * 2), [1, 1])["policy/skipped_updates"] == 0
 
 

@@ -128,15 +128,15 @@ class RunFolder:
             _Record(self.run).write(self.path)
         return self.path
 
-    def prepare_to_save(self) -> None:
-        """Claim the folder, and move away what was saved after the step that this run resumed from."""
+    def prepare_to_save(self, step: int) -> None:
+        """Claim the folder. After a resume from an earlier checkpoint, move away the saves that this one would hide."""
         self.claim()
         shutil.rmtree(self.staging, ignore_errors=True)
-        if (step := self._resumed_at) is not None:
-            record, later = _Record.read(self.path), self._checkpoints(after=step)
-            has_later_model = record.step > step
+        if (resumed_at := self._resumed_at) is not None:
+            record, later = _Record.read(self.path), self._checkpoints(first=max(step, resumed_at + 1))
+            has_later_model = record.step > resumed_at
             if later or has_later_model:
-                self._set_aside(self._model(record) * has_later_model + later, f"The files saved after step {step}")
+                self._set_aside(self._model(record) * has_later_model + later, "The later saves from before the resume")
             if has_later_model:
                 _Record(self.run).write(self.path)
             self._resumed_at = None
@@ -179,9 +179,9 @@ class RunFolder:
     def _matching(self, *patterns: str) -> list[str]:
         return [path.relative_to(self.path).as_posix() for pattern in patterns for path in self.path.glob(pattern)]
 
-    def _checkpoints(self, after: int = -1) -> list[str]:
+    def _checkpoints(self, first: int = 0) -> list[str]:
         found = filter(None, map(_CHECKPOINT.fullmatch, self._matching("checkpoint-*")))
-        return [match[0] for match in found if int(match[1]) > after]
+        return [match[0] for match in found if int(match[1]) >= first]
 
     def _model(self, record: _Record) -> list[str]:
         """The saved model's files, with the results and the card that describe it."""

@@ -47,7 +47,7 @@ class WholeCheckpoints(Interruptible, Outputs):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         run, staging, name = self.folder.path, self.folder.staging, _name(self.state.global_step)
         if self.args.should_save:
-            self.folder.prepare_to_save()
+            self.folder.prepare_to_save(self.state.global_step)
         self.accelerator.wait_for_everyone()
         (staging / name).mkdir(parents=True, exist_ok=True)
         try:

@@ -78,7 +78,8 @@ class DPOTrainer(SupervisedTrainer, trl.DPOTrainer, BaseTrainer):
         if self.args.disable_dropout:
             disable_dropout(self.model)
         statistics = ("log_probs", "entropy", "mean_logits", "is_top1") + ("log_sum_sq_probs",) * self.use_weighting
-        add_fast_scoring(self.model, outputs=statistics)
+        # Before training begins, accelerate has not yet put the policy under autocast.
+        add_fast_scoring(self.model, outputs=statistics, autocast=self.accelerator.autocast)
         if self.ref_model is not None:
             reference = self.accelerator.unwrap_model(self.ref_model).eval()
             add_fast_scoring(open_companion(reference, self, "ref_model"), autocast=self.accelerator.autocast)

@@ -53,7 +53,7 @@ class Outputs(Trainer):
         self._finish_current_push()  # it reads the files that are about to be replaced
         with held_signals():
             if self.args.should_save:
-                folder.prepare_to_save()
+                folder.prepare_to_save(self.state.global_step)
             try:
                 self._wait_for_shards()
                 super().save_model(str(folder.staging), _internal_call=True)
@@ -79,7 +79,7 @@ class Outputs(Trainer):
     def _prepare_results(self) -> None:
         # A trainer that has only evaluated is no new run, and may be describing the model that is there.
         if self.args.should_save and self.state.global_step:
-            self.folder.prepare_to_save()
+            self.folder.prepare_to_save(self.state.global_step)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():

@@ -123,11 +123,12 @@ class PPOTrainer(CriticUpdates):
         if self.advantage_func:
             values = batch.get("old_values", torch.zeros_like(rewards)).where(mask, 0.0)
             advantages = checked_like(self.advantage_func(rewards, values, mask), mask, "advantage_func")
+        has_baseline = self.critic is not None or args.reward_normalization != "none"
         if args.whiten_advantages:
             # Where the scores hardly differ, the advantages are the critic's noise, which must not grow to full size.
             damping = self._scaled.missing_variance
             advantages = whiten(advantages, mask, sum_over_ranks=self._sum_over_ranks, damping=damping)
-        elif args.whiten_advantages is None and self._scaled.is_flat:
+        elif args.whiten_advantages is None and has_baseline and self._scaled.is_flat:
             # No completion did better than another, so none should gain or lose by the baseline's error.
             advantages = (advantages - masked_mean(advantages, mask, self._sum_over_ranks)).where(mask, 0.0)
         return self._with_demo_advantage(advantages, batch)
