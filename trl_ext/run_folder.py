@@ -13,6 +13,7 @@ from pathlib import Path
 
 import filelock
 import xxhash
+from tqdm import tqdm
 
 from .files import files_in, write_whole
 from .terminal import inert
@@ -194,7 +195,7 @@ class RunFolder:
             home = _move(here, names, here.parent / here.name)
         except OSError:  # the folder is a mounted volume, or its parent is read-only
             home = _move(here, [name for name in names if os.path.lexists(here / name)], here / "_earlier")
-        print(inert(f"{what} in {self.path} have moved to {home}."))
+        tqdm.write(inert(f"{what} in {self.path} have moved to {home}."))  # around the progress bar
 
 
 def _top_level(names: Iterable[str]) -> set[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
 from .signals import HeldSignal, held_signals, stop
@@ -86,4 +87,5 @@ class Interruptible(Trainer):
             self._save_checkpoint(self.model_wrapped, None)
             self.callback_handler.on_save(self.args, self.state, self.control)
         self._finish_current_push()
-        self.accelerator.print(f"Saved step {self.state.global_step}. `resume_from_checkpoint` goes on from it.")
+        if self.accelerator.is_main_process:
+            tqdm.write(f"Saved step {self.state.global_step}. `resume_from_checkpoint` goes on from it.")
