@@ -121,7 +121,8 @@ def _load(name: str, kwargs: dict[str, Any]) -> PreTrainedModel | PeftModel:
         if is_adapter(name, **kwargs):
             if PeftConfig.from_pretrained(name, **hub_options(kwargs)).task_type not in (None, "SEQ_CLS"):
                 raise ValueError(f"`{name}` is not a trained reward model: its adapter's `task_type` is not SEQ_CLS.")
-            model = load_model(name, architecture=AutoModelForSequenceClassification, **kwargs | {"num_labels": 1})
+            scorer: dict[str, Any] = {"architecture": AutoModelForSequenceClassification, "num_labels": 1}
+            model = load_model(name, **kwargs | scorer)
             missing = _untrained_head(model)
         else:
             model, report = AutoModelForSequenceClassification.from_pretrained(name, output_loading_info=True, **kwargs)
