@@ -145,6 +145,13 @@ def test_flash_decoding_picks_tokens_that_the_plain_model_finds_likeliest(
     assert flash_calls and max(map(len, completions)) > 8
 
 
+@pytest.mark.parametrize(
+    ("options", "replays"), [({}, True), ({"use_dora": True}, False), ({"trainable_token_indices": [7]}, False)]
+)
+def test_of_adapters_only_plain_lora_is_replayed_by_default(options, replays):
+    assert decoding.is_replayable(tiny.ppo(trainer={"peft_config": LoraConfig(**options)}).model) == replays
+
+
 def test_cuda_graphs_are_refused_where_they_cannot_work():
     with pytest.raises(ValueError, match="needs a CUDA device"):
         tiny.ppo(cuda_graphs=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 
 import torch
+from peft import LoraConfig
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -56,8 +57,13 @@ def has_experts(model: PreTrainedModel) -> bool:
 
 def is_replayable(model: PreTrainedModel) -> bool:
     """Whether a step of `model` is known to be nothing but its kernels. A graph would leave out any other work."""
-    is_quantized = getattr(model, "is_quantized", False)
-    return not (has_experts(model) or is_quantized or needs_every_call(model))
+    if has_experts(model) or getattr(model, "is_quantized", False) or needs_every_call(model):
+        return False
+    # Other adapters may copy from the host in each step, as `trainable_token_indices` does.
+    return all(
+        type(adapter) is LoraConfig and not adapter.use_dora and not adapter.trainable_token_indices
+        for adapter in getattr(model, "peft_config", {}).values()
+    )
 
 
 class _Recorder:
