@@ -46,8 +46,8 @@ def upload(repo_id: str, files: Upload, token: str | None, revision: str | None 
 def _content(path: Path) -> Path | bytes:
     if not path.name.endswith("config.json"):
         return path
-    cleaned = json.loads(path.read_bytes(), object_hook=_without_folders)
-    return path if cleaned == json.loads(path.read_bytes()) else json.dumps(cleaned, indent=2).encode()
+    cleaned = json.loads(text := path.read_bytes(), object_hook=_without_folders)
+    return path if cleaned == json.loads(text) else json.dumps(cleaned, indent=2).encode()
 
 
 def _without_folders(config: dict[str, Any]) -> dict[str, Any]:

@@ -9,22 +9,34 @@ from trl.trainer.utils import is_async_callable
 _LARGEST = torch.finfo(torch.float32).max
 
 
-def checked(reward_func: Callable[..., Any], name: str, per_token: bool, kept: list[Any]) -> Callable[..., Any]:
-    """Wrap `reward_func` so that it returns a finite number or `None` for each completion, or raises.
+def checked(
+    reward_func: Callable[..., Any], name: str, per_token: bool, kept: list[Any], errors: list[Exception]
+) -> Callable[..., Any]:
+    """Wrap `reward_func` so that it returns a finite number or `None` for each completion.
 
     A function that rewards `per_token` gives a list for each completion, and the wrapper returns its sum. The rewards
-    as they were given are left in `kept`.
+    as they were given are left in `kept`. An error is left in `errors`, to raise once the ranks have exchanged rewards.
     """
 
     def finish(rewards: Any, kwargs: dict[str, Any]) -> list[float | None]:
         kept[:] = _check(rewards, name, kwargs["prompts"], kwargs["completion_ids"] if per_token else None)
         return [sum(reward) if isinstance(reward, list) else reward for reward in kept]
 
+    def put_off(error: Exception, kwargs: dict[str, Any]) -> list[float | None]:
+        errors.append(error)
+        return [0.0] * len(kwargs["prompts"])
+
     def call(**kwargs: Any) -> list[float | None]:
-        return finish(reward_func(**kwargs), kwargs)
+        try:
+            return finish(reward_func(**kwargs), kwargs)
+        except Exception as error:
+            return put_off(error, kwargs)
 
     async def call_async(**kwargs: Any) -> list[float | None]:
-        return finish(await reward_func(**kwargs), kwargs)
+        try:
+            return finish(await reward_func(**kwargs), kwargs)
+        except Exception as error:
+            return put_off(error, kwargs)
 
     return call_async if is_async_callable(reward_func) else call
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate.utils import gather_object
 from tqdm import tqdm
 from transformers import Trainer, TrainerCallback
 
@@ -18,6 +19,14 @@ def on_every_rank(error: Exception) -> Exception:
     """Mark an `error` that all ranks raise at the same point. After any other they could not save together."""
     setattr(error, _ON_EVERY_RANK, True)
     return error
+
+
+def raise_together(errors: list[Exception]) -> None:
+    """If a reward function has left `errors` on any rank, raise on all of them."""
+    for rank, texts in enumerate(gather_object([list(map(repr, errors))])):
+        if texts:
+            failed = RuntimeError(f"A reward function failed on rank {rank}: {texts[0]}")
+            raise on_every_rank(errors[0] if errors else failed)
 
 
 class _LastWholeStep(TrainerCallback):

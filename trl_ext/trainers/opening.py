@@ -27,7 +27,7 @@ def open_policy(model: Any, args: Any, trainer_kwargs: dict[str, Any]) -> Any:
     options = loading_options(args)
     has_adapter = isinstance(model, str) and is_adapter(model, **options)
     if not (has_adapter or (isinstance(model, str) and has_wrapped_keys(model))):
-        _check_causal(model, options)
+        _check_causal(config_of(model, options))
         return model
     _take_saved_tokenizer(model, args, trainer_kwargs)
     if (quantization := trainer_kwargs.pop("quantization_config", None)) is not None:
@@ -76,10 +76,15 @@ def allowing_adapters(reference: Any = None) -> Iterator[None]:
         yield
 
 
-def _check_causal(model: Any, options: dict[str, Any]) -> None:
+def config_of(model: Any, options: dict[str, Any]) -> Any:
+    """The config of a model in memory, or of an id or path under its `loading_options`."""
     reading: dict[str, Any] = {name: options[name] for name in ("trust_remote_code", "subfolder") if name in options}
-    reading |= hub_options(options)
-    config = AutoConfig.from_pretrained(model, **reading) if isinstance(model, str) else model.config
+    return (
+        AutoConfig.from_pretrained(model, **reading | hub_options(options)) if isinstance(model, str) else model.config
+    )
+
+
+def _check_causal(config: Any) -> None:
     if config.is_encoder_decoder:
         raise ValueError(f"{config.model_type} is an encoder-decoder. Only causal language models are supported.")
 

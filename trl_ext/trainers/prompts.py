@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any
 
 from datasets import IterableDataset
 from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
@@ -11,19 +11,18 @@ from trl.data_utils import prepare_multimodal_messages
 from ..data.cells import Rows, check_size, place_of, rows_of, user_columns
 from ..data.chats import ChatWithTools, is_prefill, template_options, with_tools
 
-Prompts: TypeAlias = Rows
 # The rest of a stream is checked as it is sampled.
 _STREAMED_ROWS_CHECKED = 256
 _ROWS_AT_ONCE = 1000
 
 
-def named_datasets(train_dataset: Any, eval_dataset: Any) -> dict[str, Prompts]:
+def named_datasets(train_dataset: Any, eval_dataset: Any) -> dict[str, Rows]:
     splits = eval_dataset if isinstance(eval_dataset, dict) else {"evaluation": eval_dataset}
     named = {"training": train_dataset, **splits}
-    return {name: data for name, data in named.items() if isinstance(data, Prompts)}
+    return {name: data for name, data in named.items() if isinstance(data, Rows)}
 
 
-def check_prompts(dataset: Prompts, name: str) -> None:
+def check_prompts(dataset: Rows, name: str) -> None:
     """Every row must hold a prompt that is not empty: all of them text, or all of them chat messages."""
     first = next(iter(dataset), None)
     if first is None:
@@ -53,7 +52,7 @@ def check_prompt_list(placed_prompts: Iterable[tuple[str, Any]]) -> None:
         check_size(prompt, place)
 
 
-def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[], Any]) -> None:
+def check_chat_template(dataset: Rows, name: str, load_tokenizer: Callable[[], Any]) -> None:
     place, prompt = next(_placed_prompts(dataset, name))
     if not isinstance(prompt, str) and load_tokenizer().chat_template is None:
         raise ValueError(
@@ -62,7 +61,7 @@ def check_chat_template(dataset: Prompts, name: str, load_tokenizer: Callable[[]
         )
 
 
-def check_lengths(dataset: Prompts, name: str, check: Callable[[list[Any], list[str]], Any]) -> None:
+def check_lengths(dataset: Rows, name: str, check: Callable[[list[Any], list[str]], Any]) -> None:
     """Call `check(prompts, places)` on the dataset's prompts, a batch at a time."""
     placed = _placed_prompts(dataset, name)
     while batch := list(islice(placed, _ROWS_AT_ONCE)):
@@ -96,14 +95,14 @@ def end_of_turn_id(trainer: Any) -> int | None:
     return get_chat_template_end_of_turn_token_id(trainer.processing_class, chat_template=trainer.chat_template)
 
 
-def rows_to_check(dataset: Prompts, *columns: str) -> Iterator[dict[str, Any]]:
+def rows_to_check(dataset: Rows, *columns: str) -> Iterator[dict[str, Any]]:
     """Every row, or the first ones of a stream, with at least those of `columns` that it has."""
     if isinstance(dataset, IterableDataset):
         return iter(dataset.take(_STREAMED_ROWS_CHECKED))
     return rows_of(dataset, columns)
 
 
-def _placed_prompts(dataset: Prompts, name: str) -> Iterator[tuple[str, Any]]:
+def _placed_prompts(dataset: Rows, name: str) -> Iterator[tuple[str, Any]]:
     for index, row in enumerate(rows_to_check(dataset, "prompt", "tools")):
         place = place_of(row, index, name)
         yield place, with_tools(row, place)

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from ..data.cells import Rows, place_of
 from ..rewards import ModelReward, ThinkAnswerReward, think_answer_format
 from ..rewards.reasoning import CHOICE_COLUMNS
 from ..rewards.text import column
 from .opening import loading_options
-from .prompts import Prompts, place_of, rows_to_check
+from .prompts import rows_to_check
 
 _MODELS = str | Path | nn.Module
 
@@ -38,7 +39,7 @@ def as_functions(reward_funcs: Any, tokenizers: Any, args: Any) -> list[Any]:
     ]
 
 
-def check_references(functions: list[Any], datasets: dict[str, Prompts]) -> None:
+def check_references(functions: list[Any], datasets: dict[str, Rows]) -> None:
     """Stop before training on an answer that `think_answer` could not compare with."""
     for reward in (function for function in functions if isinstance(function, ThinkAnswerReward)):
         for name, dataset in datasets.items():

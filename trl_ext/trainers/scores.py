@@ -12,7 +12,7 @@ from ..rewards.scale import RewardScale
 from ..rewards.shaping import total_scores
 from ..rollout.batch import Batch, policy_mask
 from .demonstrations import Demonstrations
-from .failures import Failures
+from .interrupts import raise_together
 from .reward_sources import with_context
 
 
@@ -39,16 +39,16 @@ class Scores(Demonstrations):
         """TRL's rewards for all ranks' completions. Their scores are left in `self._scores`."""
         self._per_token = [function in self.token_reward_funcs for function in self.reward_funcs]
         self._returned: list[list[Any]] = [[] for _ in self.reward_funcs]
+        errors: list[Exception] = []
         functions = [
-            checked(with_context(function, per_token, self), name, per_token, kept)
+            checked(with_context(function, per_token, self), name, per_token, kept, errors)
             for function, name, per_token, kept in zip(
                 self.reward_funcs, self.reward_func_names, self._per_token, self._returned, strict=True
             )
         ]
-        failures = Failures()
-        with self.clock.phase("rewards"), replaced(self, reward_funcs=list(map(failures.put_off, functions))):
+        with self.clock.phase("rewards"), replaced(self, reward_funcs=functions):
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids)
-        failures.raise_on_every_rank()
+        raise_together(errors)
         weights, per_token = self.reward_weights.to(rewards.device), torch.tensor(self._per_token)
         all_truncated, penalty = self.accelerator.gather(self._truncated), self.args.missing_eos_penalty
         self._scores = total_scores(rewards[:, ~per_token], weights[~per_token], all_truncated, penalty)

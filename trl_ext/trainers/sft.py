@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.layouts import DIALOGUES, examples, in_trls_layout
 from ..data.lengths import fit_examples, longest_example, sized
 from ..losses.kd import token_divergences
-from ..losses.lm import token_weights
+from ..losses.lm import IGNORED, token_weights
 from ..overrides import ConfigView
 from ..rollout.lm_head import LMHead
 from ..rollout.logit_loss import RunLoss, logit_loss
@@ -198,8 +198,8 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             row_of_token = torch.arange(len(labels), device=labels.device)[:, None]
             if self.padding_free:
                 row_of_token = (inputs["position_ids"] == 0).cumsum(dim=1) - 1
-            inputs = {**inputs, "labels": labels.masked_fill(row_of_token >= rows, -100)}
-        tokens = (inputs["labels"][:, 1:] != -100).sum()
+            inputs = {**inputs, "labels": labels.masked_fill(row_of_token >= rows, IGNORED)}
+        tokens = (inputs["labels"][:, 1:] != IGNORED).sum()
         return self._measure(partial(super().prediction_step, model, inputs, *args, **kwargs), lambda _: tokens)
 
     def _eval_figures(self) -> dict[str, float]:

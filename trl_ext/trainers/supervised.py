@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from datasets import Dataset, IterableDataset
 from torch import Tensor
-from transformers import AutoConfig
 
 from ..data.cells import PLACE, Rows
 from ..data.lengths import LongRows
 from ..hardware import memory_of, tokens_that_fit
 from ..models.backbone import context_length, without_peft
-from ..models.loading import hub_options
 from ..overrides import ConfigView, replaced
 from .checkpoints import WholeCheckpoints
 from .config import BaseConfig, setting
 from .means import Means
-from .opening import loading_options
+from .opening import config_of, loading_options
 
 _TOKENS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_ids")
 
@@ -31,10 +29,7 @@ def max_length_setting() -> Any:
 def token_limit(model: Any, args: Any) -> int:
     """The most tokens that a row may have. Only rotary positions can go on beyond those that a model was made with."""
     options = loading_options(args)
-    reading = hub_options(options) | {
-        name: options[name] for name in ("trust_remote_code", "subfolder") if name in options
-    }
-    config = AutoConfig.from_pretrained(model, **reading) if isinstance(model, str) else model.config
+    config = config_of(model, options)
     positions = options.get("max_position_embeddings") or context_length(config)
     if args.max_length is None:
         return positions
