@@ -4,6 +4,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 export HF_HUB_OFFLINE=1
 failed=0
-timeout 90 python -m pytest -q tests/test_devices.py -k cuda || failed=$?
+timeout 90 python -m pytest -q tests/fast/test_devices.py -k cuda || failed=$?
 timeout 500 python benchmarks/run.py gpu --rounds 1
 exit "$failed"

@@ -17,7 +17,7 @@ from workloads import GPT
 
 from trl_ext import PPOConfig, PPOTrainer
 
-PROMPTS = (HERE.parent / "trl_ext/scripts/data/review_openings.txt").read_text().splitlines()
+PROMPTS = (HERE.parent / "trl_ext/cli/data/review_openings.txt").read_text().splitlines()
 EPOCHS, STALENESS = map(int, sys.argv[1:] or (4, 2))
 WARM_UP = 2
 

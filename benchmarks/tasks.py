@@ -48,7 +48,7 @@ def sentiment(bf16):
         logits = judge(**judge_tokenizer(texts, padding=True, return_tensors="pt")).logits
         return logits.float().softmax(dim=1)[:, 1].tolist()
 
-    openings = (HERE.parent / "trl_ext/scripts/data/review_openings.txt").read_text().splitlines()
+    openings = (HERE.parent / "trl_ext/cli/data/review_openings.txt").read_text().splitlines()
     return Task(GPT, tokenizer, openings[:96], openings[96:], score, 24, bf16)
 
 

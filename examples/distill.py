@@ -4,7 +4,7 @@ accelerate launch examples/distill.py
 accelerate launch examples/distill.py --kd_coef 0.9 --kd_temperature 2 --kd_divergence jsd
 """
 
-from trl_ext.scripts.supervised import distill
+from trl_ext.cli.supervised import distill
 
 if __name__ == "__main__":
     distill()

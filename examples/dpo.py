@@ -4,7 +4,7 @@ accelerate launch examples/dpo.py
 accelerate launch examples/dpo.py --model_name_or_path outputs/sft --label_smoothing 0.1
 """
 
-from trl_ext.scripts.supervised import dpo
+from trl_ext.cli.supervised import dpo
 
 if __name__ == "__main__":
     dpo()

@@ -3,7 +3,7 @@
 accelerate launch examples/grpo.py
 """
 
-from trl_ext.scripts.online import grpo
+from trl_ext.cli.online import grpo
 
 if __name__ == "__main__":
     grpo()

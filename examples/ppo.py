@@ -8,7 +8,7 @@ Flags, or a YAML file given with `--config`, switch it to any model, dataset and
         --dataset_name prompts.jsonl --reward_funcs my_rewards.py:is_polite --max_completion_length 128
 """
 
-from trl_ext.scripts.online import ppo
+from trl_ext.cli.online import ppo
 
 if __name__ == "__main__":
     ppo()

@@ -4,7 +4,7 @@ accelerate launch examples/ppo_math.py
 accelerate launch examples/ppo_math.py --gsm8k openai/gsm8k --config examples/recipes/verifiable.yaml
 """
 
-from trl_ext.scripts.arithmetic import ppo_math
+from trl_ext.cli.arithmetic import ppo_math
 
 if __name__ == "__main__":
     ppo_math()

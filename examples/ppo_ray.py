@@ -8,7 +8,7 @@
 
 import sys
 
-from trl_ext.scripts.online import ppo
+from trl_ext.cli.online import ppo
 
 if __name__ == "__main__":
     ppo(

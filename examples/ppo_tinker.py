@@ -11,7 +11,7 @@
 
 import sys
 
-from trl_ext.scripts.online import ppo
+from trl_ext.cli.online import ppo
 
 MODELS = ["--model_name_or_path", "Qwen/Qwen3-8B", "--value_model_name_or_path", "Qwen/Qwen3-0.6B"]
 

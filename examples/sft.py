@@ -4,7 +4,7 @@ accelerate launch examples/sft.py
 accelerate launch examples/sft.py --critical_tokens "<|endoftext|>" --critical_alpha 5
 """
 
-from trl_ext.scripts.supervised import sft
+from trl_ext.cli.supervised import sft
 
 if __name__ == "__main__":
     sft()

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, GPT2Config, GPT2LMHeadModel
 
+from ..fast.packing import unpadded_rows
+from ..fast.scoring import ScoredTokens
 from ..files import write_whole
 from ..hardware import tokens_per_pass
 from ..models.backbone import context_length
 from ..overrides import replaced
-from ..rollout.batch import Batch, policy_mask, whole_rows
-from ..rollout.packing import unpadded_rows
-from ..rollout.scoring import ScoredTokens
+from ..rl.batch import Batch, policy_mask, whole_rows
 from ..trainers.arguments import default_args
 from ..trainers.grpo import GRPOTrainer
 from ..trainers.grpo_config import GRPOConfig

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rollout.batch import Batch, policy_mask
+from ..rl.batch import Batch, policy_mask
 from .custom import checked_like
 from .minibatches import Minibatches
 

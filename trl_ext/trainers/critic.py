@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from ..fast.scoring import run_padded
 from ..losses.lm import IGNORED
 from ..models.base import ModelWithValueHead, new_head
 from ..models.copying import twin
@@ -18,8 +19,7 @@ from ..models.sharding import shard, whole, whole_state
 from ..models.value_head import BACKBONE_FOLDER, ValueHead, read_head
 from ..models.value_model import ValueModel
 from ..overrides import replaced
-from ..rollout.batch import Batch, whole_rows
-from ..rollout.scoring import run_padded
+from ..rl.batch import Batch, whole_rows
 from . import schedules
 from .opening import loading_options, open_companion
 

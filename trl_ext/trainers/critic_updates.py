@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ..advantages import adaptive_lam, gae
+from ..fast.scoring import is_fast
 from ..losses import clipped_value_loss
-from ..rollout.batch import Batch, policy_mask, row_count
-from ..rollout.scoring import is_fast
+from ..rl.batch import Batch, policy_mask, row_count
 from .critic import Critic
 from .means import Means
 from .ppo_checkpoints import PPOCheckpoints

@@ -7,8 +7,8 @@ from accelerate.utils import gather_object
 from datasets import IterableDataset
 
 from ..data.cells import place_of
-from ..rollout.batch import Batch, policy_mask
-from ..rollout.demonstrations import choose_demonstrations
+from ..rl.batch import Batch, policy_mask
+from ..rl.demonstrations import choose_demonstrations
 from .given import GivenRollouts
 from .prompts import rows_to_check
 

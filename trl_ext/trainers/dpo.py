@@ -7,9 +7,9 @@ import trl
 
 from ..data.layouts import PREFERENCES, in_trls_layout
 from ..data.lengths import fit_pairs, sized
+from ..fast.scoring import add_fast_scoring
 from ..models.preparation import disable_dropout
 from ..overrides import ConfigView
-from ..rollout.scoring import add_fast_scoring
 from .arguments import default_args
 from .base import BaseTrainer
 from .dpo_config import DPOConfig

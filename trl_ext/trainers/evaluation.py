@@ -10,7 +10,7 @@ from transformers.trainer_utils import has_length
 
 from ..rewards import MetricReward
 from ..rewards.text import column
-from ..rollout.batch import Batch
+from ..rl.batch import Batch
 from .prompts import named_datasets
 
 

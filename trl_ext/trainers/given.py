@@ -11,7 +11,7 @@ from trl.trainer.utils import pad
 
 from ..data.chats import joined, template_options
 from ..overrides import replaced
-from ..rollout.batch import Batch
+from ..rl.batch import Batch
 from .sampling import FastSampling
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..advantages import group_advantages
 from ..losses.kl import MAX_LOG_RATIO
-from ..rollout.batch import Batch
+from ..rl.batch import Batch
 from .arguments import default_args
 from .custom import checked_like
 from .grpo_config import GRPOConfig

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..models.gradients import reserve_for_update
 from ..overrides import replaced
-from ..rollout.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
+from ..rl.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
 from .deepspeed_steps import holding_step, step_without_update
 
 _AVERAGED_BY_ROW = ("grpo", "sapo", "dr_grpo", "luspo")

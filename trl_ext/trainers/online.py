@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 from transformers import ProgressCallback
 from trl import SyncRefModelCallback
 
+from ..fast.scoring import add_fast_scoring, is_fast
 from ..hardware import tokens_per_pass
 from ..models.backbone import context_length
 from ..models.copying import skeleton
 from ..models.preparation import disable_dropout, run_head_in_float32
 from ..overrides import replaced
-from ..rollout.batch import Batch, policy_mask
-from ..rollout.scoring import add_fast_scoring, is_fast
+from ..rl.batch import Batch, policy_mask
 from .added_losses import AddedLosses
 from .base import BaseTrainer
 from .checkpoints import WholeCheckpoints

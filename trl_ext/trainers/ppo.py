@@ -17,7 +17,7 @@ from ..losses.kl import adapt_kl_coefficient
 from ..models.backbone import context_length
 from ..overrides import replaced
 from ..rewards.shaping import credit_to_policy, token_rewards
-from ..rollout.batch import Batch, policy_mask
+from ..rl.batch import Batch, policy_mask
 from .arguments import default_args
 from .critic import Critic
 from .critic_updates import CriticUpdates

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..models.sharding import plain_weights, whole
 from ..overrides import replaced
-from ..rollout.batch import Batch
+from ..rl.batch import Batch
 from .demonstrations import has_demonstration
 from .scores import Scores
 

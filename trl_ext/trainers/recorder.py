@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 
 from ..files import write_whole
 from ..report.record import FOLDER, FORMAT_VERSION, LOG, SAMPLES
-from ..rollout.batch import Batch, policy_mask
+from ..rl.batch import Batch, policy_mask
 
 _ROWS = 4
 _SECONDS_BETWEEN_WRITES = 10

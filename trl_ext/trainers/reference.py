@@ -7,12 +7,12 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
+from ..fast.scoring import add_fast_scoring, is_fast
 from ..models.backbone import backbone_of
 from ..models.copying import twin
 from ..models.preparation import freeze, keep_updates_exact, narrow_embeddings, run_head_in_float32
 from ..models.sharding import from_rank_0, shard, whole
 from ..models.stock import is_stock
-from ..rollout.scoring import add_fast_scoring, is_fast
 from .opening import language_model, load_companion, open_companion
 
 _FILE = "reference.safetensors"

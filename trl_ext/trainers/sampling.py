@@ -11,14 +11,14 @@ from datasets import IterableDataset
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..fast.decoding import Decoder, ReplayingDecoder, has_experts, is_replayable
+from ..fast.sampling import can_sample, sample
+from ..fast.scoring import is_fast
+from ..fast.stopping import StopStrings
 from ..models.backbone import without_peft
 from ..models.sharding import filled
 from ..overrides import replaced
-from ..rollout.batch import Batch, whole_rows
-from ..rollout.decoding import Decoder, ReplayingDecoder, has_experts, is_replayable
-from ..rollout.sampling import can_sample, sample
-from ..rollout.scoring import is_fast
-from ..rollout.stopping import StopStrings
+from ..rl.batch import Batch, whole_rows
 from .clock import PhaseClock
 from .prompts import end_of_turn_id, own_prompt_ids
 from .reward_sources import as_list

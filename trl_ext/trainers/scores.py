@@ -10,7 +10,7 @@ from ..rewards import ModelReward
 from ..rewards.checks import checked
 from ..rewards.scale import RewardScale
 from ..rewards.shaping import total_scores
-from ..rollout.batch import Batch, policy_mask
+from ..rl.batch import Batch, policy_mask
 from .demonstrations import Demonstrations
 from .interrupts import raise_together
 from .reward_sources import with_context

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..data.layouts import DIALOGUES, examples, in_trls_layout
 from ..data.lengths import fit_examples, longest_example, sized
+from ..fast.lm_head import LMHead
+from ..fast.logit_loss import RunLoss, logit_loss
+from ..fast.scoring import add_fast_scoring
 from ..losses.kd import token_divergences
 from ..losses.lm import IGNORED, token_weights
 from ..overrides import ConfigView
-from ..rollout.lm_head import LMHead
-from ..rollout.logit_loss import RunLoss, logit_loss
-from ..rollout.scoring import add_fast_scoring
 from .arguments import default_args
 from .base import BaseTrainer
 from .means import Means

@@ -4,7 +4,7 @@ import torch
 from tiny import ANSWERS, END_OF_TURN, EOS, PROMPTS, logged, ppo, rollouts, solo_logps, trained, weights
 from torch.testing import assert_close
 
-from trl_ext.rollout.demonstrations import choose_demonstrations
+from trl_ext.rl.demonstrations import choose_demonstrations
 
 encode = tiny.tokenizer().encode
 DATA = tiny.dataset(completion=ANSWERS)

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.skipif(not isolation.is_available(), reason="runs Ray i
     ],
 )
 def test_on_ray(scenario, tmp_path):
-    here = Path(__file__).parent
+    here = Path(__file__).parents[1]
     isolation.run(
         sys.executable, here / "on_ray.py", *scenario.split(), PYTHONPATH=str(here), **isolation.for_ray(tmp_path)
     )

@@ -17,7 +17,7 @@ from trl_ext.report.diagnosis import diagnose
 from trl_ext.report.record import RunRecord
 from trl_ext.trainers.recorder import _pieces
 
-RECIPES = Path(__file__).parents[1] / "examples/recipes"
+RECIPES = Path(__file__).parents[2] / "examples/recipes"
 METRIC = """
 import datasets
 import evaluate

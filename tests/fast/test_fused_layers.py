@@ -8,10 +8,10 @@ from test_fast_path import PROMPTS, SETTINGS, tokens_fed
 from torch.testing import assert_close
 
 from trl_ext import AutoModelForCausalLMWithValueHead
+from trl_ext.fast.llama_layer import fuse_llama_layers
+from trl_ext.fast.sampling import sample
+from trl_ext.fast.scoring import run_padded
 from trl_ext.models.preparation import speed_up
-from trl_ext.rollout.llama_layer import fuse_llama_layers
-from trl_ext.rollout.sampling import sample
-from trl_ext.rollout.scoring import run_padded
 
 
 def hook_on(name):

@@ -13,7 +13,7 @@ from tiny import ANSWERS, EOS, PROMPTS, logged, trained, weights
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
-from trl_ext.rollout import logit_loss
+from trl_ext.fast import logit_loss
 from trl_ext.trainers import supervised
 
 sft = partial(tiny.supervised, "SFT")

@@ -14,14 +14,14 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from trl.trainer.utils import pad
 
+from trl_ext.fast import cpu_attention, lm_head, packing, padded_blocks, sampling
+from trl_ext.fast.attention import FAST_ARCHITECTURES, Attention, run_backbone
+from trl_ext.fast.llama_layer import fuse_llama_layers
+from trl_ext.fast.lm_head import STATISTICS, LMHead
+from trl_ext.fast.packing import Packing, split_by_tokens
+from trl_ext.fast.sampling import sample
+from trl_ext.fast.scoring import add_fast_scoring, is_fast
 from trl_ext.models.preparation import speed_up
-from trl_ext.rollout import cpu_attention, lm_head, packing, padded_blocks, sampling
-from trl_ext.rollout.attention import FAST_ARCHITECTURES, Attention, run_backbone
-from trl_ext.rollout.llama_layer import fuse_llama_layers
-from trl_ext.rollout.lm_head import STATISTICS, LMHead
-from trl_ext.rollout.packing import Packing, split_by_tokens
-from trl_ext.rollout.sampling import sample
-from trl_ext.rollout.scoring import add_fast_scoring, is_fast
 
 # Shared prompts, a shared opening, a repeated row, and rows longer than the sliding window.
 PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 9, 10, 11, 12], [7, 13], [14], [7, 8, 9, 10, 11, 12], [7, 15, 16, 17, 18]]

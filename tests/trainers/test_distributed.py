@@ -11,7 +11,7 @@ import torch
 import two_ranks
 from torch.testing import assert_close
 
-CONFIGS = Path(__file__).parents[1] / "examples/accelerate_configs"
+CONFIGS = Path(__file__).parents[2] / "examples/accelerate_configs"
 ON_CPUS = {"DS_ACCELERATOR": "cpu", "TORCHDYNAMO_DISABLE": "1"}
 pytestmark = pytest.mark.skipif(
     torch.accelerator.is_available() or sys.platform != "linux", reason="runs CPU ranks on Linux"
@@ -46,6 +46,6 @@ def test_two_ranks_save_what_one_process_does_and_resume_exactly(engine):
 @pytest.mark.skipif(not isolation.is_available(), reason="needs network namespaces")
 def test_two_machines():
     two_ranks.save_models()
-    two_nodes = Path(__file__).with_name("two_nodes.py")
+    two_nodes = Path(__file__).parents[1] / "two_nodes.py"
     isolation.run(sys.executable, two_nodes, *flags("multi_node"), two_ranks.__file__, "fsdp2", "separate", **ON_CPUS)
     assert_like_one_process()

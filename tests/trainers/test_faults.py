@@ -16,7 +16,7 @@ from tiny import COMPLETIONS, ppo, replay, supervised, trained, weights
 from torch.testing import assert_close
 from transformers import TrainerCallback
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 class At(TrainerCallback):

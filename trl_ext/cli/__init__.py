@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import version
 
-from .terminal import inert, one_line_errors
+from ..terminal import inert, one_line_errors
 
 _TRAINERS = {
     "ppo": ("online", "train with PPO"),
@@ -31,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
         _train(argv[0], argv[1:])
     else:
         arguments = _parser().parse_args(argv)
-        import_module(".report.page", __package__).write_report(arguments.runs, arguments.output)
+        import_module("..report.page", __package__).write_report(arguments.runs, arguments.output)
         print(inert(f"The report is in {arguments.output}"))
 
 
@@ -65,4 +65,4 @@ def _train(command: str, flags: list[str]) -> None:
 
         launch = ["-m", "accelerate.commands.launch", *resolve_accelerate_config_argument(launch)]
         os.execv(sys.executable, [sys.executable, *launch, "-m", "trl_ext", command, *flags])
-    getattr(import_module(f".scripts.{_TRAINERS[command][0]}", __package__), command)(flags)
+    getattr(import_module(f".{_TRAINERS[command][0]}", __package__), command)(flags)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .packing import by_shared_prefix, split_by_tokens, unpadded_rows
+from ..fast.packing import by_shared_prefix, split_by_tokens, unpadded_rows
 
 Batch = dict[str, Any]
 

@@ -199,7 +199,7 @@ def test_after_tool_calls_the_last_turn_counts():
 
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_the_first_reward_function_in_the_docs_reads_text_and_chats(is_chat):
-    page, names = (Path(__file__).parents[1] / "docs/rewards.md").read_text(), {}
+    page, names = (Path(__file__).parents[2] / "docs/rewards.md").read_text(), {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     rollout = {"prompt_ids": [[7]] * 4, "completion_ids": [[8, 0], [8, 0], [8, 0], [9, 0]], "logprobs": None}
     data = tiny.dataset([[{"role": "user", "content": "a"}] if is_chat else "a"] * 4, answer=["b"] * 4)
@@ -208,7 +208,7 @@ def test_the_first_reward_function_in_the_docs_reads_text_and_chats(is_chat):
 
 
 def test_the_step_reward_in_the_docs_pays_on_chats():
-    page = (Path(__file__).parents[1] / "docs/rewards.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/rewards.md").read_text()
     code = next(code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "StepReward" in code)
     names = {}
     exec(code[: code.index("args =")], names)

@@ -82,7 +82,7 @@ def test_closing_the_terminal_saves_a_checkpoint():
         "tiny.ppo(max_steps=10**6, disable_tqdm=False).train()"
     )
     window, terminal = pty.openpty()
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), *sys.path])}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])}
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
     with subprocess.Popen([sys.executable, "-c", program], env=environment, start_new_session=True, **streams) as run:
         os.close(terminal)

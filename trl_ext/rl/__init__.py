@@ -1,0 +1,1 @@
+"""The parts of reinforcement learning, as plain objects that need no trainer."""
