@@ -14,12 +14,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from trl_ext.fast import decoding, flash, lm_head, packing
-from trl_ext.fast.attention import FAST_ARCHITECTURES, Attention, run_backbone
+from trl_ext.fast.architectures import FAST_ARCHITECTURES
+from trl_ext.fast.attention import Attention, run_backbone
 from trl_ext.fast.decoding import Decoder, ReplayingDecoder
 from trl_ext.fast.kv_cache import KVCache
 from trl_ext.fast.sampling import sample
 
-DENSE = [name for name in FAST_ARCHITECTURES if name not in ("mixtral", "qwen3_moe")]
+DENSE = [name for name in FAST_ARCHITECTURES if not hasattr(tiny.config(name), "num_experts_per_tok")]
 
 
 @pytest.fixture(

@@ -15,13 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trl.trainer.utils import pad
 
 from trl_ext.fast import cpu_attention, lm_head, packing, padded_blocks, sampling
-from trl_ext.fast.attention import FAST_ARCHITECTURES, Attention, run_backbone
-from trl_ext.fast.llama_layer import fuse_llama_layers
+from trl_ext.fast.architectures import FAST_ARCHITECTURES
+from trl_ext.fast.attention import Attention, run_backbone
 from trl_ext.fast.lm_head import STATISTICS, LMHead
 from trl_ext.fast.packing import Packing, split_by_tokens
+from trl_ext.fast.preparation import prepare_layers
 from trl_ext.fast.sampling import sample
 from trl_ext.fast.scoring import add_fast_scoring, is_fast
-from trl_ext.models.preparation import speed_up
 
 # Shared prompts, a shared opening, a repeated row, and rows longer than the sliding window.
 PROMPTS = [[7, 8, 9, 10, 11, 12], [7, 8, 9, 10, 11, 12], [7, 13], [14], [7, 8, 9, 10, 11, 12], [7, 15, 16, 17, 18]]
@@ -48,8 +48,7 @@ def padded_batch(prompts=PROMPTS, completions=COMPLETIONS):
 
 def fast_model(architecture, temperature=1.0, **changes):
     model = tiny.model(architecture, **changes)
-    speed_up(model)
-    fuse_llama_layers(model)
+    prepare_layers(model, on_cpu=True, is_sharded=False)
     add_fast_scoring(model, temperature, ("log_probs", "entropy"))
     return model
 

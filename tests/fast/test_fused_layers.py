@@ -9,9 +9,9 @@ from torch.testing import assert_close
 
 from trl_ext import AutoModelForCausalLMWithValueHead
 from trl_ext.fast.llama_layer import fuse_llama_layers
+from trl_ext.fast.preparation import speed_up
 from trl_ext.fast.sampling import sample
 from trl_ext.fast.scoring import run_padded
-from trl_ext.models.preparation import speed_up
 
 
 def hook_on(name):

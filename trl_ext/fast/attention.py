@@ -8,42 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from ..models.cpu_layers import compute_dtype
 from ..overrides import ConfigView
+from .cpu_layers import compute_dtype
 
-# The tests compare each of these with its plain forward pass. Any other architecture takes TRL's path.
-FAST_ARCHITECTURES = (
-    "cohere",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "granite",
-    "llama",
-    "mistral",
-    "mixtral",
-    "olmo2",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "smollm3",
-)
 _IMPLEMENTATION = "trl_ext"
-
-
-def has_fast_path(model: PreTrainedModel) -> bool:
-    config = model.config
-    # These rotary embeddings depend on the longest row of the batch.
-    rope_follows_batch = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
-    return (
-        config.model_type in FAST_ARCHITECTURES
-        and not rope_follows_batch
-        and not getattr(config, "use_bidirectional_attention", False)
-        and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
-    )
 
 
 @dataclass

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..rounding import round_up
 from .attention import Attention, additive
 
 # oneDNN compiles a kernel for each shape, so runs come in few shapes.
@@ -52,7 +53,7 @@ class TreeRuns:
         visible = (keys <= queries) & (queries <= self._last_descendant[keys])
         visible &= self._positions[queries] - self._positions[keys] < window
         keys, visible = keys[seen := visible.any(axis=0)], visible[:, seen]
-        padding = (0, -len(keys) % _ROUND_TO)
+        padding = (0, round_up(len(keys), _ROUND_TO) - len(keys))
         visible = np.pad(visible, ((0, 0), padding))
         seen_by_all = int(visible.all(axis=0).argmin())
         bias = additive(torch.from_numpy(visible[:, None, seen_by_all:]), torch.float32)

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models.cpu_layers import compute_dtype, has_onednn, is_stock_linear, matrix
-from ..models.llama_ops import stacked
+from ..models.stock import is_stock_linear
 from ..overrides import replaced
+from .cpu_layers import compute_dtype, has_onednn, matrix
 from .llama_layer import joined_bias, joined_projections
+from .llama_ops import stacked
 
 
 def fixed_linear(weight: Tensor, bias: Tensor | None, rows: int) -> Callable[[Tensor], Tensor]:

@@ -9,18 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
-from ..models.cpu_layers import is_stock_linear
-from ..models.llama_ops import GatedOutput, NormedProjection, Rotation, rms_norm
-from ..models.stock import is_stock
+from ..models.stock import is_stock, is_stock_linear
+from .architectures import is_llama_layer
 from .attention import Attention, Layout
-
-_LAYERS = {f"{family}DecoderLayer" for family in ("Granite", "Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3")}
+from .llama_ops import GatedOutput, NormedProjection, Rotation, rms_norm
 
 
 def fuse_llama_layers(model: nn.Module) -> None:
     """Send through `_fused` each call of a layer that carries a layout. Every other call stays as it was."""
     for layer in model.modules():
-        if type(layer).__name__ in _LAYERS and is_stock(layer):
+        if is_llama_layer(layer) and is_stock(layer):
             vars(layer).setdefault("forward", partial(_forward, layer))
 
 

@@ -1,5 +1,6 @@
 """From hidden states to log-probabilities, without ever holding the logits of a batch."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
-from ..models.cpu_layers import compute_dtype, linear
-from ..models.gradients import gradient_to_add_to
 from ..models.stock import is_altered, needs_every_call
+from .architectures import logit_shaping
 from .called_head import CalledHead
+from .cpu_layers import compute_dtype, linear
+from .gradients import gradient_to_add_to
 from .linear import fixed_linear
 
 # The per-token results, in the order and under the names that TRL gives them.
@@ -39,8 +41,7 @@ class LMHead:
     def of(model: PreTrainedModel, full_precision: bool = False) -> "LMHead | CalledHead":
         """The head of `model`: its matrix if that is all there is to it, and otherwise calls of its output layer."""
         config, layer = model.config.get_text_config(), output_layer(model)
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        softcap = getattr(config, "final_logit_softcapping", None)
+        scale, softcap = logit_shaping(config)
         if has_matrix_head(model):
             return LMHead(layer.weight, layer.bias, scale, softcap, full_precision)
         words = None if needs_every_call(layer) else config.vocab_size
@@ -174,7 +175,7 @@ class _TiledLogProbs(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         tiles = _Tiles(head, hidden.detach().to(compute_dtype(weight)), head.centre(), temperature)
         # For each token and each tile of words: the largest logit, and sums over d = logit - largest.
-        shape = (len(hidden), -(-len(weight) // _TILE_WORDS))
+        shape = (len(hidden), math.ceil(len(weight) / _TILE_WORDS))
         largest, sum_exp, sum_d_exp, sum_exp_sq, sum_logits = torch.zeros(5, *shape)
         target_logits = torch.zeros(len(hidden))
         for tokens, words, _, logits in tiles:

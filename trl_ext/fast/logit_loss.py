@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models.cpu_layers import compute_dtype, linear
 from .called_head import CalledHead
+from .cpu_layers import compute_dtype, linear
 from .lm_head import LMHead
 
 # Logits are made in blocks large enough for a quick matrix product, and worked on in runs that fit a CPU's cache.

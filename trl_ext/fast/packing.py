@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..rounding import round_up
 from . import flash
 from .attention import Attention, Layout
 from .cpu_attention import TreeRuns
@@ -74,7 +75,7 @@ class Packing:
             shared[index], size = old, size + new
         has_own_kernel = device.type in _OWN_KERNEL_DEVICES
         # Filler tokens, which no row holds, make sizes recur. Kernels and freed memory then fit the next pass too.
-        size += -size % _ROUND_TO if has_own_kernel and size > 8 * _ROUND_TO else 0
+        size = round_up(size, _ROUND_TO) if has_own_kernel and size > 8 * _ROUND_TO else size
         tokens, positions = inputs = np.zeros((2, size), dtype=np.int64)
         for row, slots in zip(rows, self.slots, strict=True):
             tokens[slots], positions[slots] = row, np.arange(len(row))

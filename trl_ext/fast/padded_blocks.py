@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..rounding import round_up
 from .attention import Attention, additive
 
 _ROUND_TO = 128
@@ -40,7 +41,7 @@ class PaddedBlocks:
             if old < len(row):
                 # Attending from a short prefix again costs less than the mask that would leave it out.
                 first = old if 4 * old > len(row) else 0
-                queries, keys = (-(-count // _ROUND_TO) * _ROUND_TO for count in (len(row) - first, len(row)))
+                queries, keys = round_up(len(row) - first, _ROUND_TO), round_up(len(row), _ROUND_TO)
                 shapes[queries, keys, first == 0].append((row, first, old))
 
         def joined(parts: list[np.ndarray]) -> Tensor:

@@ -11,6 +11,7 @@ from transformers import LogitsProcessorList, PreTrainedModel
 from trl.trainer.utils import pad
 
 from ..models.backbone import context_length
+from ..rounding import round_up
 from .attention import run_backbone
 from .decoding import Decoder
 from .kv_cache import KVCache, Prefill
@@ -97,7 +98,7 @@ def sample(
             if len(live) == 0 or step + 1 == max_new_tokens:
                 break
             cache.advance()
-            # Only a later turn of a tool loop can run past the context, and TRL cuts that part off.
+            # A row that runs past the context stays at its last position. The caller cuts that part off.
             positions = (prompt_lengths[live] + step).clamp(max=last_position)
             hidden = decode(chosen, positions)
 
@@ -146,7 +147,8 @@ def _logits_processors(settings: dict[str, Any], prompt_width: int, device: torc
 
 def _draw(logits: Tensor) -> Tensor:
     """Draw a block of words for each row, and then a word in it. One running sum over all words is slow and coarse."""
-    blocks = F.pad(logits.softmax(dim=1), (0, -logits.size(1) % _BLOCK_WORDS)).unflatten(1, (-1, _BLOCK_WORDS))
+    padding = round_up(logits.size(1), _BLOCK_WORDS) - logits.size(1)
+    blocks = F.pad(logits.softmax(dim=1), (0, padding)).unflatten(1, (-1, _BLOCK_WORDS))
     block = _invert_cdf(blocks.sum(dim=2))
     return block * _BLOCK_WORDS + _invert_cdf(blocks[torch.arange(len(blocks), device=block.device), block])
 

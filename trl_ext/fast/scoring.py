@@ -28,7 +28,8 @@ from ..models.backbone import (
 )
 from ..models.stock import is_altered, is_altered_anywhere, is_held_by_trl, patch_of
 from ..overrides import replaced
-from .attention import has_fast_path, run_backbone
+from .architectures import has_fast_path
+from .attention import run_backbone
 from .called_head import CalledHead
 from .lm_head import LMHead, has_matrix_head, output_layer
 from .packing import Packing, padding_free_rows, unpadded_rows
@@ -40,7 +41,7 @@ _FAST_INPUTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 
 @dataclass
 class ScoredTokens(FusedCausalLMOutput):
-    """TRL's per-token results, and the (B, T, H) last hidden states that a value head reads."""
+    """TRL's per-token results, and the (B, T, H) last hidden states."""
 
     hidden: Tensor | None = None
 
@@ -113,7 +114,7 @@ def add_fast_scoring(
     A call may bring its own `score_tokens(head, hidden, targets)` to use in the place of `LMHead.statistics`.
     """
     lm = without_peft(model)
-    if model is not lm and patch_of(model) is None:  # TRL puts its head on a reference's PEFT wrapper, where it fails
+    if model is not lm and patch_of(model) is None:  # TRL may have put its head on the PEFT wrapper, where it fails
         vars(model).pop("forward", None)
     count_positions_after_prompts(model)
     add_fused_lm_head(lm, temperature, cast_lm_head_to_fp32, outputs)

@@ -8,11 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.activations import NewGELUActivation
 
 from ..overrides import ConfigView
-from .cpu_layers import LINEAR_TYPES, is_stock_linear, lean_embedding, lean_linear
-from .stock import is_stock
+from .stock import is_stock_linear
 
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
@@ -53,21 +51,6 @@ def keep_updates_exact(model: nn.Module) -> None:
         # bitsandbytes would repack 4-bit weights for inference, after which they pass no gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
-
-
-def speed_up(model: nn.Module, on_cpu: bool = True) -> None:
-    """Give some layers of `model` a quicker way to compute the same thing."""
-    for module in model.modules():
-        for name, child in module.named_children():
-            if not is_stock(child):
-                continue
-            # transformers spells this GELU out as eight operations.
-            if type(child) is NewGELUActivation:
-                setattr(module, name, nn.GELU(approximate="tanh"))
-            elif on_cpu and type(child) in LINEAR_TYPES:
-                vars(child).setdefault("forward", partial(lean_linear, child))
-            elif on_cpu and type(child) is nn.Embedding:
-                vars(child).setdefault("forward", partial(lean_embedding, child))
 
 
 def run_head_in_float32(model: Any) -> None:

@@ -16,7 +16,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.pytorch_utils import Conv1D
 
+LINEAR_TYPES = (nn.Linear, Conv1D)
 # Each ends in a dot, and covers that package or module with all below it.
 _STOCK = ("torch.", "transformers.", "kernels.", "huggingface_hub.")
 _ADAPTERS_AND_QUANTISERS = ("peft.", "bitsandbytes.")
@@ -46,6 +48,11 @@ def is_stock(module: Any) -> bool:
         and "_hf_hook" not in vars(module)
         and patch_of(module) is None
     )
+
+
+def is_stock_linear(layer: nn.Module) -> bool:
+    """Whether `layer` is no more than a product with its weight: stock, and with no quantised or computed weight."""
+    return type(layer) in LINEAR_TYPES and type(layer.weight) is nn.Parameter and is_stock(layer)
 
 
 def is_altered_anywhere(model: nn.Module) -> bool:

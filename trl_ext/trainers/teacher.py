@@ -10,15 +10,15 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
-from ..fast.attention import has_fast_path
+from ..fast.architectures import has_fast_path
 from ..fast.called_head import CalledHead
+from ..fast.cpu_layers import compute_dtype, linear
 from ..fast.lm_head import LMHead
 from ..fast.packing import padding_free_rows
 from ..fast.scoring import can_score_in_parts, run_padded
 from ..losses.lm import IGNORED
 from ..models.backbone import backbone_of, run_whole, without_peft
 from ..models.base import ModelWithValueHead
-from ..models.cpu_layers import compute_dtype, linear
 from .reference import frozen_companion
 
 

@@ -5,12 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from .gradients import gradient_to_add_to
-from .stock import is_stock
-
-LINEAR_TYPES = (nn.Linear, Conv1D)
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
@@ -65,11 +61,6 @@ def lean_linear(layer: Any, x: Tensor) -> Tensor:
     if not x.is_cpu or x.dim() < 2:
         return type(layer).forward(layer, x)
     return _Linear.apply(x.to(compute_dtype(layer.weight)), matrix(layer), layer.bias)
-
-
-def is_stock_linear(layer: Any) -> bool:
-    """Whether `layer` is no more than a product with its weight: stock, and with no quantised or computed weight."""
-    return type(layer) in LINEAR_TYPES and type(layer.weight) is nn.Parameter and is_stock(layer)
 
 
 class _Embedding(torch.autograd.Function):

@@ -1,0 +1,38 @@
+"""The architectures that the fast path serves. Any other takes TRL's path.
+
+To add one, put its `model_type` in a list below and run `pytest tests/fast -k <model_type>`, which compares a tiny
+model's scores, gradients and samples with those of its own forward pass and `generate`.
+"""
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+# These run their own layers, whose attention must go through transformers' `AttentionInterface`.
+OWN_LAYERS = ("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "olmo2", "phi", "phi3")
+OWN_LAYERS += ("mixtral", "qwen3_moe")  # with experts
+# These have Llama's decoder layer, and also get a fused forward pass for it.
+LLAMA_LAYERS = ("granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
+FAST_ARCHITECTURES = OWN_LAYERS + LLAMA_LAYERS
+
+
+def has_fast_path(model: PreTrainedModel) -> bool:
+    config = model.config
+    # These rotary embeddings depend on the longest row of the batch.
+    rope_follows_batch = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+    return (
+        config.model_type in FAST_ARCHITECTURES
+        and not rope_follows_batch
+        and not getattr(config, "use_bidirectional_attention", False)
+        and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+    )
+
+
+def is_llama_layer(module: nn.Module) -> bool:
+    family = type(module).__module__.rpartition(".modeling_")[2]
+    return family in LLAMA_LAYERS and type(module).__name__.endswith("DecoderLayer")
+
+
+def logit_shaping(config: PreTrainedConfig) -> tuple[float, float | None]:
+    """What a model multiplies its output layer's products by, and the soft cap that it then puts on them."""
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return scale, getattr(config, "final_logit_softcapping", None)
