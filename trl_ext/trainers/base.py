@@ -11,10 +11,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
 from transformers import Trainer
 
+from ..fast.gradients import adding_gradients_in_place
 from ..fast.llama_layer import fuse_llama_layers
+from ..fast.preparation import speed_up
 from ..fast.scoring import is_fast
-from ..models.gradients import adding_gradients_in_place
-from ..models.preparation import keep_updates_exact, speed_up
+from ..models.preparation import keep_updates_exact
 from ..models.sharding import plain_weights, whole_state
 from ..run_folder import RunFolder
 from .interrupts import on_every_rank

@@ -12,7 +12,7 @@ import trl
 from accelerate.utils import DistributedType, gather, pad_across_processes
 from torch import Tensor
 
-from ..models.gradients import reserve_for_update
+from ..fast.gradients import reserve_for_update
 from ..overrides import replaced
 from ..rl.batch import Batch, pass_rows, policy_mask, row_count, select, shuffled
 from .deepspeed_steps import holding_step, step_without_update
