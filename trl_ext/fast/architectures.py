@@ -8,11 +8,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 # These run their own layers, whose attention must go through transformers' `AttentionInterface`.
-OWN_LAYERS = ("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "olmo2", "phi", "phi3")
-OWN_LAYERS += ("mixtral", "qwen3_moe")  # with experts
+_DENSE = ("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "olmo2", "phi", "phi3")
+_WITH_EXPERTS = ("mixtral", "qwen3_moe")
 # These have Llama's decoder layer, and also get a fused forward pass for it.
-LLAMA_LAYERS = ("granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
-FAST_ARCHITECTURES = OWN_LAYERS + LLAMA_LAYERS
+_LLAMA_LIKE = ("granite", "llama", "mistral", "qwen2", "qwen3", "smollm3")
+FAST_ARCHITECTURES = _DENSE + _WITH_EXPERTS + _LLAMA_LIKE
 
 
 def has_fast_path(model: PreTrainedModel) -> bool:
@@ -29,7 +29,7 @@ def has_fast_path(model: PreTrainedModel) -> bool:
 
 def is_llama_layer(module: nn.Module) -> bool:
     family = type(module).__module__.rpartition(".modeling_")[2]
-    return family in LLAMA_LAYERS and type(module).__name__.endswith("DecoderLayer")
+    return family in _LLAMA_LIKE and type(module).__name__.endswith("DecoderLayer")
 
 
 def logit_shaping(config: PreTrainedConfig) -> tuple[float, float | None]:
