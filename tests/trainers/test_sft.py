@@ -14,6 +14,7 @@ from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
 from trl_ext.fast import logit_loss
+from trl_ext.losses import kd_loss, lm_loss
 from trl_ext.trainers import supervised
 
 sft = partial(tiny.supervised, "SFT")
@@ -118,6 +119,23 @@ def test_weights_and_distillation_equal_the_full_logits_calculation(taught_by, v
     assert_close(trainer.model.state_dict(), plain.state_dict(), atol=1e-5, rtol=0)
     for key in ["loss", "loss/lm"] + ["loss/kd"] * bool(taught_by):
         assert logged(trainer, key) == pytest.approx([step[key] for step in expected], abs=1e-5)
+
+
+@pytest.mark.parametrize("taught", [False, True])
+def test_a_step_is_one_of_sgd_on_the_public_losses(taught):
+    distilling = {"kd_coef": 0.3, "kd_temperature": 2.0, "kd_divergence": "jsd"} if taught else {}
+    options = {"teacher_model": teacher() if taught else None}
+    trainer = trained(sft(trainer=options, max_steps=1, **CRITICAL, **distilling))
+
+    plain, batch = tiny.model(), trainer.data_collator(list(trainer.train_dataset))
+    labels, logits = batch.pop("labels"), plain(**batch).logits
+    loss = lm_loss(logits, labels, CRITICAL_IDS, 4.0)
+    if taught:
+        loss = 0.7 * loss + 0.3 * kd_loss(logits, teacher()(**batch).logits, labels, 2.0, "jsd")
+    loss.backward()
+    torch.optim.SGD(plain.parameters(), lr=0.1).step()
+    assert logged(trainer, "loss") == pytest.approx([loss.item()], abs=1e-5)
+    assert_close(trainer.model.state_dict(), plain.state_dict(), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("batch_size", [8, 3])

@@ -38,7 +38,7 @@ class LMHead:
     full_precision: bool = False
 
     @staticmethod
-    def of(model: PreTrainedModel, full_precision: bool = False) -> "LMHead | CalledHead":
+    def of(model: PreTrainedModel, full_precision: bool = False) -> "Head":
         """The head of `model`: its matrix if that is all there is to it, and otherwise calls of its output layer."""
         config, layer = model.config.get_text_config(), output_layer(model)
         scale, softcap = logit_shaping(config)
@@ -100,6 +100,9 @@ class LMHead:
                     wanted,
                 )
         return {name: result for name, result in zip(STATISTICS, results, strict=False) if result is not None}
+
+
+Head = LMHead | CalledHead
 
 
 def output_layer(model: PreTrainedModel) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .called_head import CalledHead
 from .cpu_layers import compute_dtype, linear
-from .lm_head import LMHead
+from .lm_head import Head, LMHead
 
 # Logits are made in blocks large enough for a quick matrix product, and worked on in runs that fit a CPU's cache.
 _BLOCK_LOGITS = {"cpu": 2**24}
@@ -28,7 +28,7 @@ def tokens_per_block(head: LMHead, limits: dict[str, int] = _BLOCK_LOGITS) -> in
     return max(limits.get(head.weight.device.type, _ACCELERATOR_LOGITS) // len(head.weight), 1)
 
 
-def logit_loss(head: LMHead | CalledHead, hidden: Tensor, loss_for: Callable[[slice], RunLoss]) -> Tensor:
+def logit_loss(head: Head, hidden: Tensor, loss_for: Callable[[slice], RunLoss]) -> Tensor:
     """Sum a loss over the logits of `hidden` (N, H). `loss_for(block)` prepares the loss for that block's runs."""
     if isinstance(head, CalledHead):
         return torch.stack(head.map_blocks(hidden, lambda logits, block: loss_for(block)(logits, slice(None)))).sum()

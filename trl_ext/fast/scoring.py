@@ -31,7 +31,7 @@ from ..overrides import replaced
 from .architectures import has_fast_path
 from .attention import run_backbone
 from .called_head import CalledHead
-from .lm_head import LMHead, has_matrix_head, output_layer
+from .lm_head import Head, LMHead, has_matrix_head, output_layer
 from .packing import Packing, padding_free_rows, unpadded_rows
 
 _FAST_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "output_router_logits"}
@@ -153,7 +153,7 @@ def add_fast_scoring(
     vars(model)["_call_impl"] = types.MethodType(call, model)
 
 
-def _statistics(head: LMHead | CalledHead, hidden: Tensor, targets: Tensor, **settings: Any) -> dict[str, Tensor]:
+def _statistics(head: Head, hidden: Tensor, targets: Tensor, **settings: Any) -> dict[str, Tensor]:
     return head.statistics(hidden, targets, **settings)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .lm import predicted
+from .lm import predicted, token_mean
 
 # Stands in for -inf: its probability is still 0, but 0 times it is not NaN.
 _LOWEST_LOGIT = -1e4
@@ -54,5 +54,5 @@ def kd_loss(
         labels: (B, T), as in transformers: not shifted, and -100 where ignored. With all ignored, the loss is 0.
         divergence: `"forward_kl"`, `"reverse_kl"` or `"jsd"`.
     """
-    targets, student_logits, teacher_logits = predicted(labels, student_logits, teacher_logits)
-    return token_divergences(student_logits, teacher_logits, temperature, divergence).sum() / max(len(targets), 1)
+    _, student_logits, teacher_logits = predicted(labels, student_logits, teacher_logits)
+    return token_mean(token_divergences(student_logits, teacher_logits, temperature, divergence))

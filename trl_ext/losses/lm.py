@@ -21,6 +21,21 @@ def token_weights(targets: Tensor, critical_tokens: Sequence[int] | None, critic
     return torch.where(torch.isin(targets, critical), float(critical_alpha), 1.0) * (targets != IGNORED)
 
 
+def mean_weight(weight: Tensor, tokens: Tensor | int) -> Tensor:
+    """The total `weight` of some tokens over their number, or 1 if they have no weight."""
+    return (weight / tokens).where(weight > 0, 1.0)
+
+
+def lm_terms(logps: Tensor, weights: Tensor, mean_weight: Tensor) -> Tensor:
+    """Each token's term of the loss. Their mean over the tokens that gave `mean_weight` is sum(w * nll) / sum(w)."""
+    return -logps * weights / mean_weight
+
+
+def token_mean(terms: Tensor) -> Tensor:
+    """The mean of (N,) `terms`, or 0 if there are none."""
+    return terms.sum() / max(len(terms), 1)
+
+
 def lm_loss(
     logits: Tensor, labels: Tensor, critical_tokens: Sequence[int] | None = None, critical_alpha: float = 1.0
 ) -> Tensor:
@@ -35,4 +50,5 @@ def lm_loss(
             raise ValueError(f"Critical token {token!r} is not an id in the vocabulary of {logits.size(-1)} tokens.")
     targets, logits = predicted(labels, logits)
     weights = token_weights(targets, critical_tokens, critical_alpha)
-    return (weights * F.cross_entropy(logits.float(), targets, reduction="none")).sum() / weights.sum().clamp(min=1e-12)
+    logps = -F.cross_entropy(logits.float(), targets, reduction="none")
+    return token_mean(lm_terms(logps, weights, mean_weight(weights.sum(), len(targets))))

@@ -1,25 +1,26 @@
 """Supervised fine-tuning with critical-token weights and distillation."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import trl
-from torch import Tensor
+from peft import PeftModel
+from transformers import PreTrainedModel
 
 from ..data.layouts import DIALOGUES, examples, in_trls_layout
 from ..data.lengths import fit_examples, longest_example, sized
-from ..fast.lm_head import LMHead
-from ..fast.logit_loss import RunLoss, logit_loss
 from ..fast.scoring import add_fast_scoring
-from ..losses.kd import token_divergences
-from ..losses.lm import IGNORED, token_weights
+from ..losses.lm import IGNORED
+from ..models.base import ModelWithValueHead
 from ..overrides import ConfigView
 from .arguments import default_args
 from .base import BaseTrainer
-from .means import Means
 from .opening import allowing_adapters, open_policy
+from .reference import frozen_companion
 from .sft_config import DEFAULT_KD_COEF, SFTConfig
+from .sft_loss import SFTLoss, critical_id
 from .supervised import SupervisedTrainer, token_limit
 from .teacher import Teacher, check_head
 
@@ -62,19 +63,24 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             self.check_engine("Distillation")
         if self.has_known_engine:
             add_fast_scoring(self.model, outputs=("log_probs", "entropy", "is_top1"))
-        self.critical_ids = [self._token_id(token) for token in args.critical_tokens or []]
-        self.kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
+        self.sft_loss = self._our_loss(teacher_model) if args.critical_tokens or teacher_model is not None else None
+
+    def _our_loss(self, teacher: Any) -> SFTLoss:
+        args, vocab_size = self.args, self.model.config.get_text_config().vocab_size
+        ids = [critical_id(token, self._tokenizer, vocab_size) for token in args.critical_tokens or []]
         has_other_loss = args.loss_type != "nll" or args.label_smoothing_factor or self.compute_loss_func
-        has_our_loss = self.critical_ids or teacher_model is not None
-        if has_our_loss and (has_other_loss or self.get_cp_size() * self.get_sp_size() > 1):
+        if has_other_loss or self.get_cp_size() * self.get_sp_size() > 1:
             raise ValueError(
                 "`critical_tokens` and `teacher_model` cannot be combined with `loss_type='dft'`, "
                 "`label_smoothing_factor`, `compute_loss_func` or sequence parallelism."
             )
-        self.teacher = None if teacher_model is None else Teacher(teacher_model, self)
-        if self.teacher:
+        if isinstance(teacher, str | Path | PreTrainedModel | PeftModel | ModelWithValueHead):
+            teacher = frozen_companion(teacher, self, "teacher_model")
+        if teacher is not None:
+            teacher = Teacher(teacher, self.is_sharded)
             check_head(self.model, self.is_sharded)
-        self._means = {"train": Means(), "eval": Means()}
+        kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
+        return SFTLoss(ids, args.critical_alpha, teacher, kd_coef, args.kd_temperature, args.kd_divergence)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         return super().evaluate(in_trls_layout(eval_dataset, "eval", self._layouts), *args, **kwargs)
@@ -97,98 +103,21 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         packed = ConfigView(args, max_length=limit if packing else None)
         return prepare(dataset, processing_class, packed, packing, None, dataset_name)
 
-    def _token_id(self, token: str | int) -> int:
-        if not isinstance(token, str):
-            size = min(len(self._tokenizer), self.model.config.get_text_config().vocab_size)
-            if not 0 <= token < size:
-                raise ValueError(f"Critical token id {token} is outside the vocabulary of {size} tokens.")
-            return int(token)
-        ids = self._tokenizer.encode(token, add_special_tokens=False)
-        if len(ids) == 1 and ids[0] != self._tokenizer.unk_token_id:
-            return ids[0]
-        if token in (vocabulary := self._tokenizer.get_vocab()):
-            return vocabulary[token]
-        raise ValueError(
-            f"Critical token {token!r} is not one token: it becomes {self._tokenizer.convert_ids_to_tokens(ids)}."
-        )
-
-    def _weights(self, targets: Tensor) -> Tensor:
-        return token_weights(targets, self.critical_ids, self.args.critical_alpha)
-
-    def _mean_weight(self, batches: list[dict[str, Tensor]], over_ranks: bool) -> Tensor:
-        targets = torch.cat([batch["labels"][:, 1:].flatten().to(self.args.device) for batch in batches])
-        totals = torch.stack([self._weights(targets).sum(), token_weights(targets, None, 1).sum()])
-        weight, tokens = self.accelerator.reduce(totals, "sum") if over_ranks else totals
-        return (weight / tokens).where(weight > 0, 1.0)
-
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, tokens = super().get_batch_samples(*args, **kwargs)
-        if tokens is not None and (self.critical_ids or self.teacher):
-            self._step_mean_weight = self._mean_weight(batches, self.args.average_tokens_across_devices)
+        if self.sft_loss and tokens is not None:
+            labels = [batch["labels"].to(self.args.device) for batch in batches]
+            self._step_mean_weight = self.sft_loss.mean_weight(labels, self.args.average_tokens_across_devices)
         return batches, tokens
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        if self.critical_ids or self.teacher:
-            # TRL divides by the step's tokens, so weights that average 1 over the step make that sum(w).
-            mean_weight = self._mean_weight([inputs], False) if num_items_in_batch is None else self._step_mean_weight
-            model = partial(self._forward, model, mean_weight)
+        if loss := self.sft_loss:
+            # Without the step's count of tokens, TRL divides by those of this batch.
+            weight = loss.mean_weight([inputs["labels"]]) if num_items_in_batch is None else self._step_mean_weight
+            model = partial(loss.forward, model, weight, self._mode)
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-
-    def _forward(self, model: Any, mean_weight: Tensor, **inputs: Any) -> Any:
-        """The model's output, with minus our summed loss in the place of the log-probs that TRL sums."""
-        if not inputs.get("fused_lm_head"):
-            return model(**inputs)
-        if self.teacher:
-            return model(**inputs, score_tokens=partial(self._distil, self.teacher, inputs, mean_weight))
-        output = model(**inputs)
-        weights = self._weights(inputs["labels"][:, 1:])
-        logps = output.log_probs[:, -weights.size(1) :]
-        self._means[self._mode].add("loss/lm", -logps, weights)
-        output.log_probs = logps * weights / mean_weight
-        return output
-
-    def _distil(
-        self,
-        teacher: Teacher,
-        inputs: dict[str, Any],
-        mean_weight: Tensor,
-        head: LMHead,
-        hidden: Tensor,
-        targets: Tensor,
-    ) -> dict[str, Tensor]:
-        """Both losses, from one pass over the student's logits."""
-        args, weights = self.args, self._weights(targets)
-        ours_only = ("labels", "fused_lm_head", "output_router_logits")
-        teacher_logits = teacher.read({key: x for key, x in inputs.items() if key not in ours_only}, inputs["labels"])
-        nll, divergence, entropy, is_top1 = torch.zeros(4, len(targets), device=targets.device)
-
-        def loss_for(block: slice) -> RunLoss:
-            teacher_block = teacher_logits(block)
-
-            def run_loss(logits: Tensor, run: slice) -> Tensor:
-                logps = logits.log_softmax(dim=1)
-                lm = -logps.gather(1, targets[block][run, None])[:, 0]
-                kd = token_divergences(logits, teacher_block(run), args.kd_temperature, args.kd_divergence)
-                with torch.no_grad():
-                    nll[block][run], divergence[block][run] = lm, kd
-                    entropy[block][run], is_top1[block][run] = (
-                        -(logps.exp() * logps).sum(dim=1),
-                        -lm >= logps.amax(dim=1),
-                    )
-                return ((1 - self.kd_coef) * weights[block][run] / mean_weight * lm + self.kd_coef * kd).sum()
-
-            return run_loss
-
-        loss = logit_loss(head, hidden, loss_for)
-        self._means[self._mode].add("loss/lm", nll, weights)
-        self._means[self._mode].add("loss/kd", divergence, torch.ones_like(divergence))
-        return {
-            "log_probs": (-loss / max(len(targets), 1)).expand(len(targets)),
-            "entropy": entropy,
-            "is_top1": is_top1.bool(),
-        }
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.has_known_engine:
@@ -203,13 +132,15 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         return self._measure(partial(super().prediction_step, model, inputs, *args, **kwargs), lambda _: tokens)
 
     def _eval_figures(self) -> dict[str, float]:
-        figures = super()._eval_figures() | self._means["eval"].pop()
-        if "loss/lm" in figures:  # a mean by weight, which batches of equally many tokens differ in
-            share = self.kd_coef if self.teacher else 0.0
-            figures["loss"] = (1 - share) * figures["loss/lm"] + share * figures.get("loss/kd", 0.0)
+        figures = super()._eval_figures()
+        # `loss/lm` is a mean by weight, which batches of equally many tokens differ in.
+        if self.sft_loss and "loss/lm" in (figures := figures | self.sft_loss.means["eval"].pop()):
+            figures["loss"] = self.sft_loss.mix(figures["loss/lm"], figures.get("loss/kd", 0.0))
             figures["loss"] += self.router_aux_loss_coef * figures["aux_loss"] if "aux_loss" in figures else 0.0
         return figures
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        self._metrics[self._mode].update({name: [mean] for name, mean in self._means[self._mode].pop().items()})
+        if self.sft_loss:
+            means = self.sft_loss.means[self._mode].pop()
+            self._metrics[self._mode].update({name: [mean] for name, mean in means.items()})
         super().log(logs, start_time)

@@ -1,7 +1,6 @@
 """The teacher in distillation."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,31 +17,32 @@ from ..fast.packing import padding_free_rows
 from ..fast.scoring import can_score_in_parts, run_padded
 from ..losses.lm import IGNORED
 from ..models.backbone import backbone_of, run_whole, without_peft
-from ..models.base import ModelWithValueHead
-from .reference import frozen_companion
+
+# A batch holds these for the student alone.
+_STUDENT_INPUTS = ("labels", "fused_lm_head", "output_router_logits")
 
 
 class Teacher:
-    """A frozen model, or a function from `input_ids` and `attention_mask` to (B, T, V) logits."""
+    """A model that is already frozen, or a function from `input_ids` and `attention_mask` to (B, T, V) logits."""
 
-    def __init__(self, source: Any, trainer: Any) -> None:
-        self._function, self.model = source, None
-        if isinstance(source, str | Path | PreTrainedModel | PeftModel | ModelWithValueHead):
-            self.model = frozen_companion(source, trainer, "teacher_model")
-            check_head(self.model, trainer.is_sharded)
-        elif not callable(source):
+    def __init__(self, source: PreTrainedModel | PeftModel | Callable[..., Any], is_sharded: bool) -> None:
+        if not callable(source):
             raise TypeError(f"`teacher_model` must be an id, a path, a model or a function, not {type(source)}.")
+        self._source, self._is_model = source, isinstance(source, PreTrainedModel | PeftModel)
+        if self._is_model:
+            check_head(source, is_sharded)
 
     @torch.no_grad()
-    def read(self, inputs: dict[str, Any], labels: Tensor) -> Callable[[slice], Callable[[slice], Tensor]]:
+    def read(self, batch: dict[str, Any]) -> Callable[[slice], Callable[[slice], Tensor]]:
         """Run on a batch. `read(...)(block)(run)` gives the logits for a run within a block of its labelled tokens."""
-        labelled = labels[:, 1:] != IGNORED
-        if self.model is None or not can_score_in_parts(self.model):
+        inputs = {name: value for name, value in batch.items() if name not in _STUDENT_INPUTS}
+        labelled = batch["labels"][:, 1:] != IGNORED
+        if not (self._is_model and can_score_in_parts(self._source)):
             logits = self._whole_logits(inputs)
             rows, columns = labelled.nonzero(as_tuple=True)
             return lambda block: lambda run: logits[rows[block][run], columns[block][run]]
-        head = LMHead.of(without_peft(self.model))
-        hidden = run_padded(self.model, **inputs).last_hidden_state[:, :-1][labelled]
+        head = LMHead.of(without_peft(self._source))
+        hidden = run_padded(self._source, **inputs).last_hidden_state[:, :-1][labelled]
         if isinstance(head, CalledHead):
             return lambda block: head.logits(hidden[block]).__getitem__
         hidden, matrix = hidden.to(compute_dtype(head.weight)), head.matrix()
@@ -59,11 +59,11 @@ class Teacher:
             # The teacher gets ordinary padded rows, so that packed texts cannot see each other.
             texts = [input_ids.new_tensor(text) for text in padding_free_rows(input_ids, inputs["position_ids"])]
             input_ids, mask = pad(texts), pad([torch.ones_like(text) for text in texts])
-        if self.model is None:
-            output = self._function(input_ids=input_ids, attention_mask=mask)
+        if not self._is_model:
+            output = self._source(input_ids=input_ids, attention_mask=mask)
         else:
             rows = {"input_ids": input_ids, "attention_mask": mask, "use_cache": False}
-            output, _ = run_whole(self.model, **rows if is_packed else inputs | rows)
+            output, _ = run_whole(self._source, **rows if is_packed else inputs | rows)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, Tensor) or logits.shape[:-1] != input_ids.shape:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits)
