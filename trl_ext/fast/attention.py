@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from ..overrides import ConfigView
+from ..models.internals import with_attention
 from .cpu_layers import compute_dtype
 
 _IMPLEMENTATION = "trl_ext"
@@ -81,7 +81,7 @@ def _follow_layouts(backbone: PreTrainedModel) -> None:
 
 def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     if "row_layout" in kwargs:
-        vars(module)["config"] = ConfigView(module.config, _attn_implementation=_IMPLEMENTATION)
+        vars(module)["config"] = with_attention(module.config, _IMPLEMENTATION)
 
 
 def _switch_back(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
+from ..models.internals import checkpointed
 from ..models.stock import is_stock, is_stock_linear
 from .architectures import is_llama_layer
 from .attention import Attention, Layout
@@ -52,7 +53,7 @@ def _forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return type(layer).forward(layer, hidden, *args, **kwargs)
     fused = partial(_fused, layer, kwargs["position_embeddings"], kwargs["row_layout"])
     if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
-        return layer._gradient_checkpointing_func(fused, hidden)
+        return checkpointed(layer, fused, hidden)
     return fused(hidden)
 
 

@@ -26,6 +26,7 @@ from ..models.backbone import (
     without_peft,
     wrappers_of,
 )
+from ..models.internals import attention_name
 from ..models.stock import is_altered, is_altered_anywhere, is_held_by_trl, patch_of
 from ..overrides import replaced
 from .architectures import has_fast_path
@@ -78,7 +79,7 @@ def _run_backbone(
 ) -> Any:
     kwargs.pop("use_cache", None)
     rows = _rows(input_ids, attention_mask, kwargs.get("position_ids")) if packs else None
-    if rows is None or (attention_mask is None and "flash" in backbone.config._attn_implementation):
+    if rows is None or (attention_mask is None and "flash" in attention_name(backbone.config)):
         kwargs = position_inputs(backbone, attention_mask) | kwargs
         return backbone(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **kwargs)
     packing = Packing(rows, input_ids.device)

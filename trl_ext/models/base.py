@@ -16,6 +16,7 @@ from transformers.modeling_utils import load_state_dict
 from .. import hub
 from ..files import files_in
 from .backbone import backbone_of, count_positions_after_prompts
+from .internals import forget_key_mapping
 from .loading import load_model
 from .value_head import ValueHead
 
@@ -80,9 +81,7 @@ def load_beside_head(source: str, **kwargs: Any) -> PreTrainedModel | PeftModel:
     """Load a model that may have been saved from inside TRL's wrapper, which prefixes its keys under ZeRO-3."""
     pattern = f"^{re.escape(_WRAPPED)}"
     model = load_model(source, key_mapping={pattern: ""}, **kwargs)
-    # Saving undoes each conversion that loading made, and should write a plain model.
-    if conversions := getattr(model, "_weight_conversions", None):
-        conversions[:] = [conversion for conversion in conversions if pattern not in conversion.source_patterns]
+    forget_key_mapping(model, pattern)  # so that it is saved as a plain model
     return model
 
 

@@ -9,10 +9,9 @@ import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
 from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
-from transformers.utils import cached_file
 from trl.trainer.utils import create_model_from_path
 
-from .sharding import unpartitioned_loading
+from .internals import file_if_present, unpartitioned_loading
 
 _MISSING_WEIGHTS = "Found missing adapter keys"
 
@@ -24,7 +23,7 @@ def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def find_file(source: str, name: str, **kwargs: Any) -> str | None:
     """The local path of a file in a folder or Hub repository, or `None` if it has no such file."""
-    return cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub_options(kwargs))
+    return file_if_present(source, name, **hub_options(kwargs))
 
 
 def is_adapter(source: str, **kwargs: Any) -> bool:

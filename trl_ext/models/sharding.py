@@ -1,7 +1,7 @@
 """Models whose weights are spread over ranks by FSDP2 or DeepSpeed ZeRO."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -13,12 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from ..overrides import replaced
-
-
-def unpartitioned_loading() -> AbstractContextManager[None]:
-    """Under ZeRO-3, transformers partitions every model that it loads, though only the policy gets an engine."""
-    return replaced(import_module("transformers.integrations.deepspeed"), _hf_deepspeed_config_weak_ref=None)
+from .internals import layer_class_names
+from .internals import unpartitioned_loading as unpartitioned_loading
 
 
 def whole(weight: Tensor, exact: bool = False) -> Tensor:
@@ -60,7 +56,7 @@ def shard(module: Any, device: torch.device, compute_dtype: torch.dtype | None =
         "mp_policy": MixedPrecisionPolicy(compute_dtype, torch.float32),
         "reshard_after_forward": True,
     }
-    layer_names = getattr(module, "_no_split_modules", None) or ()
+    layer_names = layer_class_names(module)
     for part in [*(layer for layer in reversed(list(module.modules())) if type(layer).__name__ in layer_names), module]:
         from_rank_0(part, device)
         fully_shard(part, **options)  # type: ignore[call-overload]

@@ -18,6 +18,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from .internals import attention_name, beneath_fused_head
+
 LINEAR_TYPES = (nn.Linear, Conv1D)
 # Each ends in a dot, and covers that package or module with all below it.
 _STOCK = ("torch.", "transformers.", "kernels.", "huggingface_hub.")
@@ -86,7 +88,7 @@ def patch_of(module: nn.Module) -> Any:
         if home.startswith(_OURS):
             forward = getattr(forward, "beneath", None)
         elif home.startswith(_TRL):
-            forward = _closed_over(forward).get("original_forward")
+            forward = beneath_fused_head(forward)
         elif (inner := _without_accelerate(module, forward)) is not forward:
             forward = inner
         else:
@@ -111,11 +113,6 @@ def _without_accelerate(module: Any, forward: Any) -> Any:
         else:
             break
     return forward
-
-
-def _closed_over(function: Any) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells}
 
 
 def _home(code: Any) -> str:
@@ -154,6 +151,6 @@ def _has_altered_functions(model: PreTrainedModel) -> bool:
     file = inspect.unwrap(type(model).forward).__globals__
     # `torch.compile` keeps functions of its own there, under names that start with two underscores.
     functions = [x for name, x in file.items() if isinstance(x, FunctionType) and not name.startswith("__")]
-    functions.append(ALL_ATTENTION_FUNCTIONS.get(model.config._attn_implementation))
+    functions.append(ALL_ATTENTION_FUNCTIONS.get(attention_name(model.config)))
     homes = {home for function in functions for home in _homes(function)}
     return any(not home.startswith(_STOCK) and home.partition(".")[0] not in sys.stdlib_module_names for home in homes)
