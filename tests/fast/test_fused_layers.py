@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from trl_ext import AutoModelForCausalLMWithValueHead
 from trl_ext.fast.llama_layer import fuse_llama_layers
-from trl_ext.fast.preparation import speed_up
+from trl_ext.fast.preparation import prepare_layers, speed_up
 from trl_ext.fast.sampling import sample
 from trl_ext.fast.scoring import run_padded
 
@@ -69,6 +69,20 @@ def test_outputs_gradients_and_samples_equal_the_plain_ones(change, act):
 
     expected = plain.generate(torch.tensor(PROMPTS[:1]), **SETTINGS | {"do_sample": False})[:, len(PROMPTS[0]) :]
     assert sample(fused, PROMPTS[:1], SETTINGS | {"top_k": 1}, prefill_tokens=64) == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "is_sharded", "change", "replaced"),
+    [
+        (True, False, "none", {"LlamaDecoderLayer", "Linear", "Embedding"}),
+        (False, False, "none", {"LlamaDecoderLayer"}),
+        (True, True, "none", set()),
+        (True, False, "hooked block", set()),
+    ],
+)
+def test_only_layers_that_may_be_gone_round_get_our_forward_pass(on_cpu, is_sharded, change, replaced):
+    prepare_layers(model := changed_model(change), on_cpu, is_sharded)
+    assert {type(module).__name__ for module in model.modules() if "forward" in vars(module)} == replaced
 
 
 def test_the_policy_the_critic_and_the_reference_are_all_fused_by_default(monkeypatch):

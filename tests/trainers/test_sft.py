@@ -13,7 +13,7 @@ from tiny import ANSWERS, EOS, PROMPTS, logged, trained, weights
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
 
-from trl_ext.fast import logit_loss
+from trl_ext.fast import called_head, logit_loss
 from trl_ext.losses import kd_loss, lm_loss
 from trl_ext.trainers import supervised
 
@@ -87,8 +87,8 @@ def test_with_our_options_off_it_is_trls_sft(architecture, settings):
     ids=lambda variant: "-".join(variant),
 )
 def test_weights_and_distillation_equal_the_full_logits_calculation(taught_by, variant, monkeypatch):
-    monkeypatch.setitem(logit_loss._BLOCK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
-    monkeypatch.setitem(logit_loss._RUN_LOGITS, "cpu", 3 * tiny.VOCABULARY)
+    monkeypatch.setattr(called_head, "_CPU_LOGITS", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr(logit_loss, "_CPU_RUN_LOGITS", 3 * tiny.VOCABULARY)
     settings, options, coef = CRITICAL | variant, {"eval_dataset": None}, 0.4 if taught_by else 0.0
     divergence, chat = settings.pop("kd_divergence", "forward_kl"), "assistant_only_loss" in variant
     if settings.pop("lora", False):
@@ -157,7 +157,7 @@ def test_distillation_keeps_trls_metrics():
 
 @pytest.mark.parametrize("taught", [False, True])
 def test_one_forward_pass_and_no_full_logits(taught, monkeypatch):
-    monkeypatch.setitem(logit_loss._BLOCK_LOGITS, "cpu", 8000 * 16)
+    monkeypatch.setattr(called_head, "_CPU_LOGITS", 8000 * 16)
     data = Dataset.from_dict({"input_ids": torch.randint(8000, (8, 60)).tolist()})
     options = {"teacher_model": tiny.model(seed=1, vocab_size=8000)} if taught else {}
     trainer, passes = sft(tiny.model(vocab_size=8000), data, options, max_steps=1, **CRITICAL), []

@@ -1,7 +1,8 @@
 """The architectures that the fast path serves. Any other takes TRL's path.
 
 To add one, put its `model_type` in a list below and run `pytest tests/fast -k <model_type>`, which compares a tiny
-model's scores, gradients and samples with those of its own forward pass and `generate`.
+model's scores, gradients and samples with those of its own forward pass and `generate`. If it has sliding windows
+or scales its logits, switch that on for the tiny model, in `EXTRAS` of `tests/tiny.py`.
 """
 
 from torch import nn

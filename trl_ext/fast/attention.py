@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ..models.internals import with_attention
 from .cpu_layers import compute_dtype
@@ -51,7 +52,9 @@ class Layout(Protocol):
         """Map (tokens, heads, D) queries, keys and values to (tokens, heads, D) outputs."""
 
 
-def run_backbone(backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout, **kwargs: Any) -> Any:
+def run_backbone(
+    backbone: PreTrainedModel, tokens: Tensor, positions: Tensor, layout: Layout, **kwargs: Any
+) -> ModelOutput:
     """Run `backbone` on a flat list of tokens, which `layout` arranges into rows."""
     if not hasattr(backbone, "follows_layouts"):
         _follow_layouts(backbone)
@@ -79,12 +82,12 @@ def _follow_layouts(backbone: PreTrainedModel) -> None:
     backbone.follows_layouts = True
 
 
-def _switch(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+def _switch(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
     if "row_layout" in kwargs:
         vars(module)["config"] = with_attention(module.config, _IMPLEMENTATION)
 
 
-def _switch_back(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+def _switch_back(module: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
     if "row_layout" in kwargs:
         vars(module)["config"] = module.config.viewed
 

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..rounding import slices
+
 T = TypeVar("T")
-_LOGITS_AT_ONCE = {"cpu": 2**24}
-_ACCELERATOR_LOGITS_AT_ONCE = 2**27
+Wanted = tuple[str, ...]  # names among `lm_head.STATISTICS`
+# A block of this many logits makes a quick matrix product.
+_CPU_LOGITS, _ACCELERATOR_LOGITS = 2**24, 2**27
+
+
+def tokens_per_block(words: int, device: torch.device, cpu_logits: int | None = None) -> int:
+    return max(((cpu_logits or _CPU_LOGITS) if device.type == "cpu" else _ACCELERATOR_LOGITS) // words, 1)
 
 
 @dataclass
@@ -25,11 +32,6 @@ class CalledHead:
     logits: Callable[[Tensor], Tensor]
     words: int | None
 
-    @classmethod
-    def after(cls, logits: Tensor) -> "CalledHead":
-        """The head for states that are a model's `logits` already."""
-        return cls(Tensor.float, logits.size(-1))
-
     def fixed(self, rows: int) -> Callable[[Tensor], Tensor]:
         return self.logits
 
@@ -41,21 +43,13 @@ class CalledHead:
             with torch.autocast(logits.device.type, enabled=False):
                 return reduce(logits, block)
 
-        limit = _LOGITS_AT_ONCE.get(hidden.device.type, _ACCELERATOR_LOGITS_AT_ONCE)
-        if self.words is None or len(hidden) <= (size := max(limit // self.words, 1)):
+        if self.words is None or len(hidden) <= (size := tokens_per_block(self.words, hidden.device)):
             return [run(hidden, slice(None))]
-        return [
-            checkpoint(run, states, slice(index * size, (index + 1) * size), use_reentrant=False)
-            for index, states in enumerate(hidden.split(size))
-        ]
+        blocks = zip(hidden.split(size), slices(len(hidden), size), strict=True)
+        return [checkpoint(run, states, block, use_reentrant=False) for states, block in blocks]
 
     def statistics(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        temperature: float,
-        wanted: tuple[str, ...],
-        support: Tensor | None = None,
+        self, hidden: Tensor, targets: Tensor, temperature: float, wanted: Wanted, support: Tensor | None = None
     ) -> dict[str, Tensor]:
         """As `LMHead.statistics`. With (N, K) `support` ids, padded with -1, log-probs are normalised over those."""
 

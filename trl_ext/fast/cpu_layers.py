@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from .gradients import gradient_to_add_to
 
@@ -52,12 +53,12 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, rows.sum(dim=0, dtype=torch.float32) if needs_bias else None
 
 
-def matrix(layer: Any) -> Tensor:
+def matrix(layer: nn.Linear | Conv1D) -> Tensor:
     """The (outputs, inputs) weight of an `nn.Linear`, or of GPT-2's transposed `Conv1D`."""
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.T
 
 
-def lean_linear(layer: Any, x: Tensor) -> Tensor:
+def lean_linear(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
     if not x.is_cpu or x.dim() < 2:
         return type(layer).forward(layer, x)
     return _Linear.apply(x.to(compute_dtype(layer.weight)), matrix(layer), layer.bias)

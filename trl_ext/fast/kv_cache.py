@@ -103,6 +103,5 @@ class NewTokens:
             self.spans[window] = flash.Spans(order.int(), 1), flash.Spans(starts.int(), cache.span, lengths.int())
         keys, values = (x.view(-1, 1, width) for x in (keys, values))
         grouped = query.reshape(rows * heads, -1, width)
-        return flash.attend(replace(attention, window=None), grouped, keys, values, *self.spans[window]).reshape_as(
-            query
-        )
+        output = flash.attend(replace(attention, window=None), grouped, keys, values, *self.spans[window])
+        return output.reshape_as(query)

@@ -35,9 +35,9 @@ def fixed_weights(model: nn.Module, rows: int) -> Iterator[None]:
             weight = stacked([layer.weight for layer in layers], compute_dtype(norm.weight))
             stack.enter_context(replaced(norm, fixed_projection=fixed_linear(weight, joined_bias(layers), rows)))
             joined.update(layers)
-        singles: list[Any] = [layer for layer in model.modules() if is_stock_linear(layer) and layer not in joined]
-        for layer in singles:
-            stack.enter_context(replaced(layer, forward=_fixed_forward(layer, rows)))
+        for layer in model.modules():
+            if is_stock_linear(layer) and layer not in joined:
+                stack.enter_context(replaced(layer, forward=_fixed_forward(layer, rows)))
         yield
 
 

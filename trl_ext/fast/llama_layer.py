@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import GradientCheckpointingLayer
 from transformers.activations import SiLUActivation
 
 from ..models.internals import checkpointed
@@ -23,24 +24,24 @@ def fuse_llama_layers(model: nn.Module) -> None:
             vars(layer).setdefault("forward", partial(_forward, layer))
 
 
-def joined_projections(model: nn.Module) -> Iterator[tuple[Any, list[Any]]]:
+def joined_projections(model: nn.Module) -> Iterator[tuple[Any, list[nn.Linear]]]:
     """Each norm in the fused layers of `model`, with the linear layers that run as one after it."""
     for layer in model.modules():
         if getattr(layer.forward, "func", None) is _forward and _can_fuse(layer):
             yield from ((norm, linears) for norm, linears in _projections(layer) if all(map(is_stock_linear, linears)))
 
 
-def joined_bias(linears: list[Any]) -> Tensor | None:
+def joined_bias(linears: list[nn.Linear]) -> Tensor | None:
     return None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
 
 
-def _can_fuse(layer: Any) -> bool:
+def _can_fuse(layer: GradientCheckpointingLayer) -> bool:
     """Fusing goes round the layer's parts, which must therefore be stock, and of the layer's own family."""
     is_own = (type(part).__module__ == type(layer).__module__ and is_stock(part) for part in layer.children())
     return all(is_own) and type(act := layer.mlp.act_fn) in (nn.SiLU, SiLUActivation) and is_stock(act)
 
 
-def _projections(layer: Any) -> list[tuple[Any, list[Any]]]:
+def _projections(layer: GradientCheckpointingLayer) -> list[tuple[Any, list[nn.Linear]]]:
     attention, mlp = layer.self_attn, layer.mlp
     return [
         (layer.input_layernorm, [attention.q_proj, attention.k_proj, attention.v_proj]),
@@ -48,7 +49,7 @@ def _projections(layer: Any) -> list[tuple[Any, list[Any]]]:
     ]
 
 
-def _forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _forward(layer: GradientCheckpointingLayer, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if "row_layout" not in kwargs or not _can_fuse(layer):
         return type(layer).forward(layer, hidden, *args, **kwargs)
     fused = partial(_fused, layer, kwargs["position_embeddings"], kwargs["row_layout"])
@@ -57,7 +58,7 @@ def _forward(layer: Any, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return fused(hidden)
 
 
-def _fused(layer: Any, angles: tuple[Tensor, Tensor], layout: Layout, hidden: Tensor) -> Tensor:
+def _fused(layer: GradientCheckpointingLayer, angles: tuple[Tensor, Tensor], layout: Layout, hidden: Tensor) -> Tensor:
     to_heads, to_gate_up = _projections(layer)
     x, multiplier = hidden.squeeze(0), getattr(layer, "residual_multiplier", 1.0)
     x = x.add(_attend(layer.self_attn, _project(x, *to_heads), angles, layout), alpha=multiplier)
@@ -65,7 +66,7 @@ def _fused(layer: Any, angles: tuple[Tensor, Tensor], layout: Layout, hidden: Te
     return x.unsqueeze(0)
 
 
-def _project(x: Tensor, norm: Any, linears: list[Any]) -> Tensor:
+def _project(x: Tensor, norm: Any, linears: list[nn.Linear]) -> Tensor:
     """The outputs of `linears` for the `norm` of `x`, side by side."""
     if fixed := vars(norm).get("fixed_projection"):
         return fixed(rms_norm(x, norm.weight, norm.variance_epsilon))
@@ -92,7 +93,7 @@ def _attend(module: Any, projected: Tensor, angles: tuple[Tensor, Tensor], layou
     return module.o_proj(layout.attend(attention, query, key, value).flatten(1)[None]).squeeze(0)
 
 
-def _gated_output(gate_up: Tensor, down: Any) -> Tensor:
+def _gated_output(gate_up: Tensor, down: nn.Linear) -> Tensor:
     if torch.is_grad_enabled() and is_stock_linear(down):
         return GatedOutput.apply(gate_up, down.weight, down.bias)
     gate, up = gate_up[None].chunk(2, dim=-1)

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 from trl.kernels import ChunkedLogProbFunction
 
 from ..models.stock import is_altered, needs_every_call
+from ..rounding import slices
 from .architectures import logit_shaping
-from .called_head import CalledHead
+from .called_head import CalledHead, Wanted
 from .cpu_layers import compute_dtype, linear
 from .gradients import gradient_to_add_to
 from .linear import fixed_linear
@@ -78,15 +79,14 @@ class LMHead:
 
         return logits
 
-    def statistics(
-        self, hidden: Tensor, targets: Tensor, temperature: float, wanted: tuple[str, ...]
-    ) -> dict[str, Tensor]:
+    def statistics(self, hidden: Tensor, targets: Tensor, temperature: float, wanted: Wanted) -> dict[str, Tensor]:
         """The log-probability of each of the (N,) `targets`, and the other `wanted` ones of `STATISTICS`."""
         with self.precision():
+            dtype = compute_dtype(self.weight)
             if hidden.device.type in _OWN_KERNEL_DEVICES:
-                results = _TiledLogProbs.apply(hidden, self.weight, self.bias, targets, self, temperature, wanted)
+                tiles = _Tiles(self, hidden.detach().to(dtype), self.centre(), temperature)
+                results = _TiledLogProbs.apply(hidden, self.weight, self.bias, targets, tiles, wanted)
             else:
-                dtype = compute_dtype(self.weight)
                 centre = None if "mean_logits" in wanted else self.centre()
                 results = ChunkedLogProbFunction.apply(
                     hidden.to(dtype),
@@ -146,19 +146,17 @@ class _Tiles:
     def __iter__(self) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
         """For each tile: its tokens, its words, their weights, and its logits over the temperature."""
         dtype = self.hidden.dtype
-        for first_word in range(0, len(self.head.weight), _TILE_WORDS):
-            words = slice(first_word, first_word + _TILE_WORDS)
+        for words in slices(len(self.head.weight), _TILE_WORDS):
             weight = _centred(self.head.weight.detach()[words], self.centre, dtype)
             bias = None if self.head.bias is None else self.head.bias[words]
-            for first_token in range(0, len(self.hidden), _TILE_TOKENS):
-                tokens = slice(first_token, first_token + _TILE_TOKENS)
+            for tokens in slices(len(self.hidden), _TILE_TOKENS):
                 logits = self.head.finish(linear(self.hidden[tokens], weight, bias))
                 yield tokens, words, weight, logits if self.temperature == 1.0 else logits.div_(self.temperature)
 
 
-def _locate(targets: Tensor, words: slice, width: int) -> tuple[Tensor, Tensor]:
+def _locate(targets: Tensor, words: slice) -> tuple[Tensor, Tensor]:
     """Each target's (N, 1) column in a tile, and whether it lies in that tile at all."""
-    columns = targets[:, None] - words.start
+    columns, width = targets[:, None] - words.start, words.stop - words.start
     return columns.clamp(0, width - 1), (columns >= 0) & (columns < width)
 
 
@@ -167,23 +165,15 @@ class _TiledLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        head: LMHead,
-        temperature: float,
-        wanted: tuple[str, ...],
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tiles: _Tiles, wanted: Wanted
     ) -> tuple[Tensor | None, ...]:
-        tiles = _Tiles(head, hidden.detach().to(compute_dtype(weight)), head.centre(), temperature)
         # For each token and each tile of words: the largest logit, and sums over d = logit - largest.
         shape = (len(hidden), math.ceil(len(weight) / _TILE_WORDS))
         largest, sum_exp, sum_d_exp, sum_exp_sq, sum_logits = torch.zeros(5, *shape)
         target_logits = torch.zeros(len(hidden))
         for tokens, words, _, logits in tiles:
             cell = (tokens, words.start // _TILE_WORDS)
-            columns, here = _locate(targets[tokens], words, logits.size(1))
+            columns, here = _locate(targets[tokens], words)
             target_logits[tokens] += logits.gather(1, columns).where(here, 0.0)[:, 0]
             if "mean_logits" in wanted:
                 sum_logits[cell] = logits.sum(dim=1)
@@ -201,7 +191,7 @@ class _TiledLogProbs(torch.autograd.Function):
         shared_logit = 0.0 if tiles.centre is None else (hidden.float() * tiles.centre).sum(dim=1)
         others = {
             "log_sum_sq_probs": (2 * log_peak + sum_exp_sq.log()).logsumexp(dim=1),
-            "mean_logits": sum_logits.sum(dim=1) / len(weight) + shared_logit * head.scale / temperature,
+            "mean_logits": sum_logits.sum(dim=1) / len(weight) + shared_logit * tiles.head.scale / tiles.temperature,
             "is_top1": target_logits >= largest.amax(dim=1),
         }
         ctx.set_materialize_grads(False)
@@ -227,7 +217,7 @@ class _TiledLogProbs(torch.autograd.Function):
             factor = -grad_logps[tokens]
             if grads[1] is not None:
                 factor = factor - slope * grads[1][tokens, None] * (logps + entropy[tokens, None])
-            columns, here = _locate(targets[tokens], words, logps.size(1))
+            columns, here = _locate(targets[tokens], words)
             grad = logps.exp_().mul_(factor).scatter_add_(1, columns, grad_logps[tokens] * here)
             if cap_slope is not None:
                 grad *= cap_slope
@@ -237,4 +227,4 @@ class _TiledLogProbs(torch.autograd.Function):
             grad_hidden[tokens] += linear(grad, weight.T)
             if grad_weight is not None:
                 grad_weight[words] += linear(grad.T, tiles.hidden[tokens].T)
-        return grad_hidden, handed_back, grad_bias, None, None, None, None
+        return grad_hidden, handed_back, grad_bias, None, None, None

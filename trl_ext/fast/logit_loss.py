@@ -1,31 +1,22 @@
 """Any per-token loss of the logits, without holding the logits of a batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .called_head import CalledHead
+from ..rounding import slices
+from .called_head import CalledHead, tokens_per_block
 from .cpu_layers import compute_dtype, linear
 from .lm_head import Head, LMHead
 
-# Logits are made in blocks large enough for a quick matrix product, and worked on in runs that fit a CPU's cache.
-_BLOCK_LOGITS = {"cpu": 2**24}
-_RUN_LOGITS = {"cpu": 2**20}
-_ACCELERATOR_LOGITS = 2**27
+# A block's logits are worked on in runs that fit a CPU's cache.
+_CPU_RUN_LOGITS = 2**20
 _WORDS_AT_ONCE = 4096
 
 # Maps a run's float32 logits, and its slice of the tokens, to the sum of their losses.
 RunLoss = Callable[[Tensor, slice], Tensor]
-
-
-def _slices(start: int, stop: int, size: int) -> Iterator[slice]:
-    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
-
-
-def tokens_per_block(head: LMHead, limits: dict[str, int] = _BLOCK_LOGITS) -> int:
-    return max(limits.get(head.weight.device.type, _ACCELERATOR_LOGITS) // len(head.weight), 1)
 
 
 def logit_loss(head: Head, hidden: Tensor, loss_for: Callable[[slice], RunLoss]) -> Tensor:
@@ -49,10 +40,10 @@ class _LogitLoss(torch.autograd.Function):
             for x in (hidden, weight, bias)
         ]
         total = hidden.new_zeros((), dtype=torch.float32)
-        for block in _slices(0, len(rows), tokens_per_block(head)):
+        for block in slices(len(rows), tokens_per_block(len(weight), weight.device)):
             products = linear(rows[block], matrix, bias)
             run_loss = loss_for(block)
-            for run in _slices(0, len(products), tokens_per_block(head, _RUN_LOGITS)):
+            for run in slices(len(products), tokens_per_block(len(weight), weight.device, _CPU_RUN_LOGITS)):
                 with torch.set_grad_enabled(differentiate), torch.autocast(rows.device.type, enabled=False):
                     leaf = products[run].detach().requires_grad_()
                     loss = run_loss(head.finish(leaf), run)
@@ -62,8 +53,9 @@ class _LogitLoss(torch.autograd.Function):
             # `products` now holds its own gradient.
             if grad_hidden is not None:
                 grad_hidden[block] = linear(products, matrix.T)
-            for words in _slices(0, len(weight), _WORDS_AT_ONCE) if grad_weight is not None else ():
-                grad_weight[words] += linear(products[:, words].T, rows[block].T)  # type: ignore[index]
+            if grad_weight is not None:
+                for words in slices(len(weight), _WORDS_AT_ONCE):
+                    grad_weight[words] += linear(products[:, words].T, rows[block].T)
             if grad_bias is not None:
                 grad_bias += products.sum(dim=0, dtype=torch.float32)
         return total

@@ -2,18 +2,17 @@
 
 from functools import partial
 
-from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 
+from ..models.backbone import Model
 from ..models.stock import LINEAR_TYPES, is_stock
 from .cpu_layers import lean_embedding, lean_linear
 from .llama_layer import fuse_llama_layers
 from .scoring import is_fast
 
 
-def prepare_layers(model: PreTrainedModel | PeftModel, on_cpu: bool, is_sharded: bool) -> None:
+def prepare_layers(model: Model, on_cpu: bool, is_sharded: bool) -> None:
     """Speed up, in place, as many layers as may be. `model` computes what it did, and is saved as it was."""
     # Sharding engines gather weights around the calls of a model's own modules.
     can_go_round = is_fast(model) and not is_sharded

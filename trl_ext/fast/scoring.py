@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput, add_fused_lm_head
 
-from ..losses.lm import IGNORED
+from ..losses.lm import IGNORED, token_mean
 from ..models.backbone import (
+    Model,
     adapts_only_layers,
     backbone_of,
     count_positions_after_prompts,
@@ -38,6 +39,7 @@ from .packing import Packing, padding_free_rows, unpadded_rows
 _FAST_INPUTS = {"input_ids", "attention_mask", "position_ids", "labels", "use_cache", "output_router_logits"}
 # A padding-free batch also has these, which say nothing that its positions do not.
 _FAST_INPUTS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_Scorer = Callable[..., dict[str, Tensor]]
 
 
 @dataclass
@@ -47,36 +49,33 @@ class ScoredTokens(FusedCausalLMOutput):
     hidden: Tensor | None = None
 
 
-def is_fast(model: PreTrainedModel | PeftModel) -> bool:
+def is_fast(model: Model) -> bool:
     """Whether the fast path serves `model` as it is now. That packs rows, and goes round all but the backbone."""
     return has_fast_path(without_peft(model)) and adapts_only_layers(model) and not is_altered_anywhere(model)
 
 
-def can_score_in_parts(model: PreTrainedModel | PeftModel) -> bool:
+def can_score_in_parts(model: Model) -> bool:
     """Whether `run_padded` and then `LMHead.of` give the logits of `model`, which are then never held all at once."""
     return is_fast(model) or (adapts_only_layers(model) and _ends_in_a_matrix(model))
 
 
-def _ends_in_a_matrix(model: PreTrainedModel | PeftModel) -> bool:
+def _ends_in_a_matrix(model: Model) -> bool:
     """Whether TRL's fused head is right for `model`: it calls the backbone, and reads the output layer's weight."""
     return has_matrix_head(without_peft(model)) and not any(map(is_altered, wrappers_of(model)))
 
 
-def run_padded(
-    model: PreTrainedModel | PeftModel, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-) -> Any:
+def run_padded(model: Model, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> ModelOutput:
     """Run the backbone of `model` on padded rows, packing them if it can. The outputs on padding mean nothing."""
     if not adapts_only_layers(model):
-        _, hidden = run_whole(
-            model, input_ids=input_ids, attention_mask=attention_mask, **kwargs | {"use_cache": False}
-        )
+        kwargs["use_cache"] = False
+        _, hidden = run_whole(model, input_ids=input_ids, attention_mask=attention_mask, **kwargs)
         return BaseModelOutput(last_hidden_state=hidden)
     return _run_backbone(backbone_of(model), is_fast(model), input_ids, attention_mask, **kwargs)
 
 
 def _run_backbone(
     backbone: PreTrainedModel, packs: bool, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
-) -> Any:
+) -> ModelOutput:
     kwargs.pop("use_cache", None)
     rows = _rows(input_ids, attention_mask, kwargs.get("position_ids")) if packs else None
     if rows is None or (attention_mask is None and "flash" in attention_name(backbone.config)):
@@ -104,7 +103,7 @@ def _rows(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor
 
 
 def add_fast_scoring(
-    model: PreTrainedModel | PeftModel,
+    model: Model,
     temperature: float = 1.0,
     outputs: tuple[str, ...] = ("log_probs",),
     cast_lm_head_to_fp32: bool = False,
@@ -122,7 +121,7 @@ def add_fast_scoring(
     beneath = lm.forward
 
     @functools.wraps(type(lm).forward)  # `generate` checks its arguments against this signature
-    def forward(self: PreTrainedModel, *args: Any, score_with: Any = None, **kwargs: Any) -> Any:
+    def forward(self: PreTrainedModel, *args: Any, score_with: Callable | None = None, **kwargs: Any) -> Any:
         if score_with is None:
             return beneath(*args, **kwargs)
         return score_with(self, *args, **{name: value for name, value in kwargs.items() if value is not None})
@@ -144,7 +143,8 @@ def add_fast_scoring(
                     **inputs, score_with=functools.partial(_score, packs, score_tokens, cast_lm_head_to_fp32)
                 )
             if not own_scores and _ends_in_a_matrix(module):
-                return _score_with_trl(module, plain_call, inputs)
+                output, hidden = run_whole(module, plain_call, **inputs, fused_lm_head=True)  # TRL's own head
+                return ScoredTokens(**output, hidden=hidden)
             return _score_logits(module, plain_call, score_tokens, **inputs)
 
     vars(forward)["beneath"] = beneath
@@ -159,7 +159,7 @@ def _statistics(head: Head, hidden: Tensor, targets: Tensor, **settings: Any) ->
 
 
 def _score(
-    packs: bool, score_tokens: Any, precise: bool, lm: PreTrainedModel, labels: Tensor, **inputs: Any
+    packs: bool, score_tokens: _Scorer, precise: bool, lm: PreTrainedModel, labels: Tensor, **inputs: Any
 ) -> ScoredTokens:
     output = _run_backbone(lm.base_model, packs, **inputs)
     hidden, targets = output.last_hidden_state, labels[:, 1:]
@@ -178,24 +178,20 @@ def _score(
     return _padded(statistics, mask, hidden, aux_loss)
 
 
-def _score_with_trl(model: Any, call: Any, inputs: dict[str, Any]) -> ScoredTokens:
-    output, hidden = run_whole(model, call, **inputs, fused_lm_head=True)
-    return ScoredTokens(**output, hidden=hidden)
-
-
 def _score_logits(
-    model: Any, call: Any, score_tokens: Any, labels: Tensor, support_ids: Tensor | None = None, **inputs: Any
+    model: Model, call: Callable, score: _Scorer, labels: Tensor, support_ids: Tensor | None = None, **inputs: Any
 ) -> ScoredTokens:
     """From the model's own forward pass, which holds the logits of every position."""
     output, hidden = run_whole(model, call, **{"use_cache": False} | inputs)
     logits, targets = output.logits[:, :-1], labels[:, 1:].to(output.logits.device)
     mask = targets != IGNORED
     support = {} if support_ids is None else {"support": support_ids[:, 1:][mask]}
-    statistics = score_tokens(CalledHead.after(logits), logits[mask], targets[mask], **support)
+    # The states that this head gets are logits already.
+    statistics = score(CalledHead(Tensor.float, logits.size(-1)), logits[mask], targets[mask], **support)
     return _padded(statistics, mask, hidden, getattr(output, "aux_loss", None))
 
 
-def _padded(statistics: dict[str, Tensor], mask: Tensor, hidden: Tensor | None, aux_loss: Any) -> ScoredTokens:
-    padded = {name: x.new_zeros(mask.shape).masked_scatter(mask, x) for name, x in statistics.items()}
-    loss = -statistics["log_probs"].sum() / mask.sum().clamp(min=1)
+def _padded(scores: dict[str, Tensor], mask: Tensor, hidden: Tensor | None, aux_loss: Tensor | None) -> ScoredTokens:
+    padded = {name: x.new_zeros(mask.shape).masked_scatter(mask, x) for name, x in scores.items()}
+    loss = -token_mean(scores["log_probs"])
     return ScoredTokens(loss=loss, label_mask=mask, aux_loss=aux_loss, hidden=hidden, **padded)

@@ -1,34 +1,37 @@
 """Finding the parts of a transformers or PEFT model."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTuner
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
+Model: TypeAlias = PreTrainedModel | PeftModel
 _UNLIMITED = 2**31 - 1
 # These adapters have layers of their own, but also act on a whole call of the model.
 _ADAPTERS_OF_WHOLE_CALLS = ("POLY", "SHADOW", "XLORA")
 
 
-def without_peft(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
+def without_peft(model: Model) -> PreTrainedModel:
     """The transformers model inside a PEFT wrapper. Its adapter layers stay in place."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
-def backbone_of(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
+def backbone_of(model: Model) -> PreTrainedModel:
     """The part of `model` that turns tokens into hidden states."""
     return without_peft(model).base_model
 
 
-def wrappers_of(model: PreTrainedModel | PeftModel) -> list[nn.Module]:
+def wrappers_of(model: Model) -> list[nn.Module]:
     """The modules that a call of `model` passes through on its way to the backbone."""
     return [model, model.base_model, without_peft(model)] if isinstance(model, PeftModel) else [model]
 
 
-def adapts_only_layers(model: PreTrainedModel | PeftModel) -> bool:
+def adapts_only_layers(model: Model) -> bool:
     """Whether all the adapters of `model` act when its layers are called without the PEFT wrapper."""
     return not isinstance(model, PeftModel) or (
         isinstance(model.base_model, BaseTuner)
@@ -39,7 +42,7 @@ def adapts_only_layers(model: PreTrainedModel | PeftModel) -> bool:
     )
 
 
-def learns_prompts(model: PreTrainedModel | PeftModel) -> bool:
+def learns_prompts(model: Model) -> bool:
     return isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning
 
 
@@ -65,13 +68,13 @@ def position_inputs(
     return {"position_ids": positions if input_ids is None else positions[:, -input_ids.size(1) :]}
 
 
-def count_positions_after_prompts(model: PreTrainedModel | PeftModel) -> None:
+def count_positions_after_prompts(model: Model) -> None:
     """PEFT drops the `position_ids` of a model with a learnt prompt, so left padding would change its outputs."""
     if learns_prompts(model) and _count_positions not in (lm := without_peft(model))._forward_pre_hooks.values():
         lm.register_forward_pre_hook(_count_positions, with_kwargs=True)
 
 
-def _count_positions(lm: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _count_positions(lm: PreTrainedModel, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     mask, embedded = kwargs.get("attention_mask"), kwargs.get("inputs_embeds")
     if kwargs.get("position_ids") is None and isinstance(mask, Tensor) and mask.dim() == 2:
         kwargs = kwargs | position_inputs(
@@ -80,7 +83,7 @@ def _count_positions(lm: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, d
     return args, kwargs
 
 
-def run_whole(model: PreTrainedModel | PeftModel, call: Any = None, **inputs: Any) -> tuple[Any, Tensor | None]:
+def run_whole(model: Model, call: Callable | None = None, **inputs: Any) -> tuple[ModelOutput, Tensor | None]:
     """The output of the model's own forward pass (or of `call`) on padded rows, and its last hidden states.
 
     Logits and hidden states are those of `input_ids` alone, without any that a learnt prompt puts before them.

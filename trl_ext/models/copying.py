@@ -1,20 +1,21 @@
 """Copying a model to serve as a reference or a critic, with its patches and hooks."""
 
 import copy
+from collections.abc import Iterable
 from functools import partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .backbone import wrappers_of
+from .backbone import Model, wrappers_of
 from .sharding import plain_weights, whole
 from .stock import foreign_hooks, patch_of
 
 
-def twin(model: Any, share_frozen: bool = True) -> Any:
+def twin(model: Model, share_frozen: bool = True) -> Model:
     """A copy of `model` with its own trainable weights. Frozen ones, such as a LoRA's base, stay shared."""
     shared = [parameter for parameter in model.parameters() if share_frozen and not parameter.requires_grad]
     shared += [parameter.quant_state for parameter in shared if hasattr(parameter, "quant_state")]
@@ -23,7 +24,7 @@ def twin(model: Any, share_frozen: bool = True) -> Any:
     return _copy(model, {id(item): item for item in shared} | gathered)
 
 
-def skeleton(model: Any) -> Any:
+def skeleton(model: Model) -> Model:
     """A copy of `model` whose `plain_weights` are empty."""
     empty = {
         id(weight): nn.Parameter(torch.empty(0, dtype=weight.dtype), weight.requires_grad)
@@ -32,7 +33,7 @@ def skeleton(model: Any) -> Any:
     return _copy(model, {id(weight): weight for weight in model.parameters()} | empty)
 
 
-def _copy(model: Any, copies: dict[int, Any]) -> Any:
+def _copy(model: Model, copies: dict[int, Any]) -> Model:
     """`deepcopy` leaves functions as they are, so a patch or hook would go on using the weights of the original."""
     patches = {module: patch for module in model.modules() if (patch := patch_of(module)) is not None}
     hooks = [(module, *hook) for module in model.modules() for hook in foreign_hooks(module)]
@@ -82,7 +83,7 @@ class _Redirect:
             self._seen[id(item)] = item, self._remade(item)
         return self._seen[id(item)][1]
 
-    def _changes(self, named: Any) -> dict[Any, Any]:
+    def _changes(self, named: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
         return {name: new for name, old in list(named) if (new := self(old)) is not old}
 
     def _remade(self, item: Any) -> Any:
@@ -128,6 +129,6 @@ def _is_imported(item: Any, scope: dict[str, Any]) -> bool:
     return isinstance(item, FunctionType) and item.__globals__ is not scope and not hasattr(item, "__wrapped__")
 
 
-def _names(code: Any) -> set[str]:
+def _names(code: CodeType) -> set[str]:
     """The globals that `code` may read, in its comprehensions and inner functions too."""
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, type(code))))
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
-from torch.distributed.fsdp import FSDPModule
 from transformers import AutoModelForSequenceClassification, PreTrainedModel
 from trl.trainer.utils import create_model_from_path
 
+from .backbone import Model
 from .internals import file_if_present, unpartitioned_loading
+from .sharding import own_class
 
 _MISSING_WEIGHTS = "Found missing adapter keys"
 
@@ -30,7 +31,7 @@ def is_adapter(source: str, **kwargs: Any) -> bool:
     return find_file(source, "adapter_config.json", **kwargs) is not None
 
 
-def load_model(source: str | Path, is_trainable: bool = True, **kwargs: Any) -> PreTrainedModel | PeftModel:
+def load_model(source: str | Path, is_trainable: bool = True, **kwargs: Any) -> Model:
     """Load a model as the class that saved it, or an adapter on its base. `kwargs` go to `from_pretrained`.
 
     Args:
@@ -67,13 +68,12 @@ def _resize_for_adapter(base: PreTrainedModel, source: str, **options: Any) -> N
             base.resize_token_embeddings(max(sizes))
 
 
-def restore_weights(model: PreTrainedModel | PeftModel, folder: str | Path) -> None:
+def restore_weights(model: Model, folder: str | Path) -> None:
     """Load into `model`, in place, what its `save_pretrained` wrote to `folder`."""
     if isinstance(model, PeftModel):
         for name in model.active_adapters:
             model.load_adapter(str(folder if name == "default" else Path(folder, name)), name, is_trainable=True)
     else:
         # Files may name and split weights otherwise than the model does (MoE experts); `from_pretrained` converts them.
-        architecture: Any = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
         with unpartitioned_loading():
-            model.load_state_dict(architecture.from_pretrained(folder, dtype=model.dtype).state_dict())
+            model.load_state_dict(own_class(type(model)).from_pretrained(folder, dtype=model.dtype).state_dict())

@@ -10,12 +10,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..overrides import ConfigView
+from .backbone import Model
 from .stock import is_stock_linear
 
 _NOISE_SETTING = re.compile("dropout|pdrop|layerdrop|drop_path|jitter")
 
 
-def _zeroed_noise(holder: Any) -> dict[str, float]:
+def _zeroed_noise(holder: object) -> dict[str, float]:
     return {
         name: 0.0
         for name, value in vars(holder).items()
@@ -53,7 +54,7 @@ def keep_updates_exact(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
-def run_head_in_float32(model: Any) -> None:
+def run_head_in_float32(model: Model) -> None:
     """Make the output layer compute in float32, with whatever adapter or patch it has."""
     layer, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     dtype = embeddings.weight.dtype
@@ -65,7 +66,7 @@ def run_head_in_float32(model: Any) -> None:
     vars(layer)["forward"] = forward
 
 
-def _cast_output(dtype: torch.dtype, module: nn.Module, args: Any, output: torch.Tensor) -> torch.Tensor:
+def _cast_output(dtype: torch.dtype, module: nn.Module, args: tuple, output: torch.Tensor) -> torch.Tensor:
     return output.to(dtype)
 
 
@@ -76,7 +77,7 @@ def _in_float32(layer: Any, forward: Any, hidden: torch.Tensor) -> torch.Tensor:
         return forward(hidden.float())
 
 
-def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
+def freeze(model: Model, autocast_dtype: torch.dtype | None) -> Model:
     """Freeze `model`, and store as `autocast_dtype` the weights that autocast would round on every use.
 
     That halves their memory and changes no output. Weights that were frozen already may be shared, so they stay.
@@ -90,13 +91,9 @@ def freeze(model: Any, autocast_dtype: torch.dtype | None) -> Any:
     return model.requires_grad_(False).eval()
 
 
-def narrow_embeddings(model: Any, dtype: torch.dtype) -> None:
+def narrow_embeddings(model: Model, dtype: torch.dtype) -> None:
     """Store a frozen model's embeddings as `dtype` if that loses nothing, as when they were published in it."""
     layer = model.get_input_embeddings()
     if type(layer) is nn.Embedding and all(rows.to(dtype).eq(rows).all() for rows in layer.weight.split(4096)):
-        vars(layer)["forward"] = partial(_widened_lookup, layer, layer.weight.dtype)
+        layer.register_forward_hook(partial(_cast_output, layer.weight.dtype))
         _own(layer.weight, dtype)
-
-
-def _widened_lookup(layer: nn.Embedding, dtype: torch.dtype, ids: torch.Tensor) -> torch.Tensor:
-    return nn.Embedding.forward(layer, ids).to(dtype)

@@ -10,11 +10,17 @@ import torch.distributed as dist
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from .backbone import Model
 from .internals import layer_class_names
 from .internals import unpartitioned_loading as unpartitioned_loading
+
+
+def own_class(cls: type) -> Any:
+    """The class that a module had before FSDP2 gave it the subclass `cls`."""
+    return next(base for base in cls.__mro__ if not issubclass(base, FSDPModule))
 
 
 def whole(weight: Tensor, exact: bool = False) -> Tensor:
@@ -30,7 +36,7 @@ def whole(weight: Tensor, exact: bool = False) -> Tensor:
     return weight.detach()
 
 
-def whole_state(model: Any, keeps: bool) -> dict[str, Tensor]:
+def whole_state(model: Model, keeps: bool) -> dict[str, Tensor]:
     """What `save_pretrained` needs of `model`, gathered a weight at a time to the CPU of each rank that `keeps` it."""
     tables = {id(layer.weight) for layer in _vocabulary_layers(model)} if isinstance(model, PeftModel) else None
     gathered: dict[int, Tensor] = {}  # tied weights stay one tensor
@@ -44,12 +50,12 @@ def whole_state(model: Any, keeps: bool) -> dict[str, Tensor]:
     return state if keeps else {}
 
 
-def _vocabulary_layers(model: Any) -> list[Any]:
+def _vocabulary_layers(model: Model) -> list[nn.Module]:
     """PEFT saves these with an adapter if the vocabulary was resized."""
     return [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
 
 
-def shard(module: Any, device: torch.device, compute_dtype: torch.dtype | None = None) -> None:
+def shard(module: nn.Module, device: torch.device, compute_dtype: torch.dtype | None = None) -> None:
     """Spread `module` over all ranks with FSDP2, a layer at a time, starting from rank 0's weights."""
     options = {
         "mesh": init_device_mesh(device.type, (dist.get_world_size(),)),
@@ -85,7 +91,7 @@ def plain_weights(model: nn.Module) -> list[nn.Parameter]:
 
 
 @contextmanager
-def filled(skeleton: Any, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Iterator[Any]:
+def filled(skeleton: Model, model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Iterator[Model]:
     """`skeleton` with the whole weights of the sharded `model`. It then runs without talking to other ranks."""
     try:
         for empty, weight in zip(plain_weights(skeleton), plain_weights(model), strict=True):

@@ -12,13 +12,13 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
 from .internals import attention_name, beneath_fused_head
+from .sharding import own_class
 
 LINEAR_TYPES = (nn.Linear, Conv1D)
 # Each ends in a dot, and covers that package or module with all below it.
@@ -131,8 +131,7 @@ def _homes(function: Any) -> Iterator[str]:
 
 @cache
 def _is_written_in(cls: type, forward: Any, libraries: tuple[str, ...]) -> bool:
-    own = next(base for base in cls.__mro__ if not issubclass(base, FSDPModule))  # FSDP2 makes a subclass
-    return all(home.startswith(libraries) for home in (f"{own.__module__}.", *_homes(forward)))
+    return all(home.startswith(libraries) for home in (f"{own_class(cls).__module__}.", *_homes(forward)))
 
 
 def _hook_homes(module: nn.Module) -> Iterator[str]:

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 import trl
-from peft import PeftModel
-from transformers import PreTrainedModel
 
 from ..data.layouts import DIALOGUES, examples, in_trls_layout
 from ..data.lengths import fit_examples, longest_example, sized
 from ..fast.scoring import add_fast_scoring
 from ..losses.lm import IGNORED
+from ..models.backbone import Model
 from ..models.base import ModelWithValueHead
 from ..overrides import ConfigView
 from .arguments import default_args
@@ -74,7 +73,7 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
                 "`critical_tokens` and `teacher_model` cannot be combined with `loss_type='dft'`, "
                 "`label_smoothing_factor`, `compute_loss_func` or sequence parallelism."
             )
-        if isinstance(teacher, str | Path | PreTrainedModel | PeftModel | ModelWithValueHead):
+        if isinstance(teacher, str | Path | Model | ModelWithValueHead):
             teacher = frozen_companion(teacher, self, "teacher_model")
         if teacher is not None:
             teacher = Teacher(teacher, self.is_sharded)

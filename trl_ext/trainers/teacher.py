@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from peft import PeftModel
 from torch import Tensor
-from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
 from ..fast.architectures import has_fast_path
@@ -16,7 +14,7 @@ from ..fast.lm_head import LMHead
 from ..fast.packing import padding_free_rows
 from ..fast.scoring import can_score_in_parts, run_padded
 from ..losses.lm import IGNORED
-from ..models.backbone import backbone_of, run_whole, without_peft
+from ..models.backbone import Model, backbone_of, run_whole, without_peft
 
 # A batch holds these for the student alone.
 _STUDENT_INPUTS = ("labels", "fused_lm_head", "output_router_logits")
@@ -25,10 +23,10 @@ _STUDENT_INPUTS = ("labels", "fused_lm_head", "output_router_logits")
 class Teacher:
     """A model that is already frozen, or a function from `input_ids` and `attention_mask` to (B, T, V) logits."""
 
-    def __init__(self, source: PreTrainedModel | PeftModel | Callable[..., Any], is_sharded: bool) -> None:
+    def __init__(self, source: Model | Callable[..., Any], is_sharded: bool) -> None:
         if not callable(source):
             raise TypeError(f"`teacher_model` must be an id, a path, a model or a function, not {type(source)}.")
-        self._source, self._is_model = source, isinstance(source, PreTrainedModel | PeftModel)
+        self._source, self._is_model = source, isinstance(source, Model)
         if self._is_model:
             check_head(source, is_sharded)
 
@@ -73,7 +71,7 @@ class Teacher:
 
 
 @torch.no_grad()
-def check_head(model: PreTrainedModel | PeftModel, is_sharded: bool) -> None:
+def check_head(model: Model, is_sharded: bool) -> None:
     """Distillation applies a model's output layer itself, so check that for an architecture that no test covers."""
     if has_fast_path(without_peft(model)) or not can_score_in_parts(model):
         return
