@@ -8,7 +8,7 @@ or scales its logits, switch that on for the tiny model, in `EXTRAS` of `tests/t
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-# These run their own layers, whose attention must go through transformers' `AttentionInterface`.
+# These run their own layers, which must hand their keyword arguments on to transformers' `AttentionInterface`.
 _DENSE = ("cohere", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "olmo2", "phi", "phi3")
 _WITH_EXPERTS = ("mixtral", "qwen3_moe")
 # These have Llama's decoder layer, and also get a fused forward pass for it.
