@@ -12,7 +12,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 from test_faults import STORED, At, checkpoints
-from tiny import COMPLETIONS, PROMPTS, logged, ppo, replay, supervised, trained, weights
+from tiny import ANSWERS, COMPLETIONS, PROMPTS, logged, ppo, replay, supervised, trained, weights
 from torch.testing import assert_close
 
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
@@ -165,6 +165,17 @@ def test_a_checkpoint_of_release_0_3_0_resumes_to_that_releases_weights():
     assert_close(weights(resumed()), load_file(STORED / "0.3.0/final.safetensors"), atol=1e-3, rtol=0)
     with pytest.raises(ValueError, match="`num_iterations` was 2 and is now 3"):
         resumed(num_iterations=3)
+
+
+def test_a_checkpoint_of_release_0_4_0_resumes_to_that_releases_weights():
+    # The stored rollout has two samples and two demonstrations. The next is all demonstrations: nothing is sampled.
+    data = tiny.dataset(completion=[None, ANSWERS[1], None, *ANSWERS[3:]])
+    demonstrations = {"demo_ratio": 1.0, "demo_advantage": 1.5, "demo_loss_coef": 0.5, "max_completion_length": 8}
+    batches = {"shuffle_dataset": False, "per_device_train_batch_size": 2, "generation_batch_size": 4, "max_steps": 6}
+    trainer = ppo(data=data, critic="shared", **demonstrations | batches)
+    trained(trainer, resume_from_checkpoint=STORED / "0.4.0/checkpoint-1").save_model()
+    saved = load_file("out/model.safetensors") | load_file("out/critic/value_head.safetensors")
+    assert_close(saved, load_file(STORED / "0.4.0/final.safetensors"), atol=1e-3, rtol=0)
 
 
 def test_step_goes_on_from_train():
