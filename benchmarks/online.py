@@ -61,9 +61,12 @@ def grpo_family(workload, side, common, meter):
     )
     meter.steps_per_iteration = workload.epochs
     meter.watch(trainer, "_generate_single_turn", "sampling")
-    meter.watch(trainer, "_get_per_token_logps_and_entropies", "scoring")
+    if hasattr(trainer, "scorer"):
+        meter.watch(trainer.scorer, "score", "scoring")
+    else:
+        meter.watch(trainer, "_get_per_token_logps_and_entropies", "scoring")
     if name == "PPO" and workload.critic == "separate":
-        meter.watch(trainer.critic, "values", "scoring")
+        meter.watch(trainer.critic, "hidden", "scoring")
     return trainer
 
 

@@ -38,8 +38,8 @@ def measure(critic):
         settings = {"critic": critic, "use_cpu": False, "bf16": True, "output_dir": folder, "num_iterations": 1}
         trainer = tiny.ppo(tiny.model(**SIZES), max_steps=2, learning_rate=1e-5, logging_steps=1, **settings)
 
-        parameters, accepts = trainer.model.num_parameters(), trainer._accepts_update
-        trainer._accepts_update = lambda: peaks.append(live_bytes()) or accepts()
+        parameters, accepts = trainer.model.num_parameters(), trainer.pacing.accepts_update
+        trainer.pacing.accepts_update = lambda: peaks.append(live_bytes()) or accepts()
         trainer.train()
     first_kl = tiny.logged(trainer, "objective/kl")[0]
     found = f"{max(peaks) / parameters:.1f} bytes a parameter, first KL {first_kl:.4f}"

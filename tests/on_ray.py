@@ -10,6 +10,7 @@ import pytest
 import ray
 import tiny
 import torch
+from accelerate.utils import gather_object
 from peft import LoraConfig
 from tiny import ANSWERS, COMPLETIONS, PROMPTS, logged, ppo, replay, rollouts, solo_logps, trained, weights
 from torch.testing import assert_close
@@ -57,7 +58,7 @@ def stale_samples_carry_the_log_probs_of_the_policy_that_sampled():
             batch[f"{part}_ids"][0][batch[f"{part}_mask"][0] == 1] for part in ("prompt", "completion")
         )
         expected = solo_logps(model, prompt.tolist(), completion.tolist())[0]
-        assert_close(batch["old_per_token_logps"][0, : len(completion)], expected, atol=1e-5, rtol=0)
+        assert_close(batch.old_logps[0, : len(completion)], expected, atol=1e-5, rtol=0)
 
 
 def environments_run_on_the_producers():
@@ -94,14 +95,15 @@ def it_learns_through_the_deaths_of_a_producer_and_a_learner():
     def train(checkpoint):
         remote = {"ray_producers": 1, "save_strategy": "steps", "save_steps": 4, "per_device_train_batch_size": 4}
         trainer = ppo(reward=likes_a, trainer={"callbacks": [Watch()]}, **settings | remote)
-        note = trainer._note_advantages
+        make = trainer.make_rollout
 
-        def note_prompts(batch):
-            note(batch)
+        def note_prompts(samples, learns):
+            prompts = gather_object([sample.prompt for sample in samples])
             with open(f"used{trainer.args.process_index}", "a") as file:
-                print(json.dumps([trainer.state.global_step, list(trainer._logs["prompt"])]), file=file)
+                print(json.dumps([trainer.state.global_step, prompts]), file=file)
+            return make(samples, learns)
 
-        trainer._note_advantages = note_prompts
+        trainer.make_rollout = note_prompts
         trainer.train(checkpoint)
         assert trainer.accelerator.num_processes == 2
         assert isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)

@@ -82,10 +82,10 @@ def test_running_statistics_stay_float64_and_refuse_nan():
     assert stats.mean.dtype == torch.float64 and stats.count == 0
 
 
-def test_scores_are_weighted_penalised_and_nan_when_unscored():
+def test_scores_are_weighted_and_nan_when_unscored():
     rewards = torch.tensor([[1.0, 2.0], [NAN, 2.0], [NAN, NAN]])
-    scores = total_scores(rewards, torch.tensor([1.0, 0.5]), torch.tensor([False, True, True]), 3.0)
-    assert_close(scores, torch.tensor([2.0, -2.0, NAN]), equal_nan=True)
+    scores = total_scores(rewards, torch.tensor([1.0, 0.5]))
+    assert_close(scores, torch.tensor([2.0, 1.0, NAN]), equal_nan=True)
 
 
 @pytest.mark.parametrize(

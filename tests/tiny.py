@@ -162,15 +162,15 @@ def logged(trainer, key):
 
 def weights(trainer):
     """Copies of all the weights of the policy and the critic."""
-    critic = getattr(trainer, "critic", None)
-    named = [*trainer.model.named_parameters("policy"), *(critic.module.named_parameters("critic") if critic else ())]
+    critic = getattr(getattr(trainer, "critic", None), "module", None)
+    named = [*trainer.model.named_parameters("policy"), *(critic.named_parameters("critic") if critic else ())]
     return {name: weight.detach().clone() for name, weight in named}
 
 
 def rollouts(trainer):
     """A list that receives each rollout that `trainer` makes."""
-    seen, make = [], trainer._generate_and_score_completions
-    trainer._generate_and_score_completions = lambda inputs: seen.append(make(inputs)) or seen[-1]
+    seen, make = [], trainer.make_rollout
+    trainer.make_rollout = lambda *args: seen.append(make(*args)) or seen[-1]
     return seen
 
 

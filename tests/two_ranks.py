@@ -14,7 +14,8 @@ from tiny import ANSWERS, COMPLETIONS, PROMPTS, logged, replay, trained
 from torch.testing import assert_close
 from transformers import AutoModelForSequenceClassification, TrainerCallback
 
-from trl_ext.trainers import config, sampling
+from trl_ext.rl import sampler
+from trl_ext.trainers import config
 
 PLAIN = {"use_cpu": False, "optim": "sgd", "learning_rate": 0.1}
 
@@ -94,7 +95,7 @@ def check_engine(trainer, engine):
         assert isinstance(model, torch.distributed.fsdp.FSDPModule)
     for other in (
         getattr(trainer, "reference", None),
-        getattr(trainer, "teacher", None),
+        getattr(getattr(trainer, "sft_loss", None), "teacher", None),
         getattr(trainer, "critic", None),
     ):
         if other and other.model:
@@ -109,8 +110,8 @@ class SignalOnRankOne(TrainerCallback):
 
 
 def check_sampling_and_resuming(engine):
-    fast_samples, sample = [], sampling.sample
-    sampling.sample = lambda *args, **kwargs: fast_samples.append(sample(*args, **kwargs)) or fast_samples[-1]
+    fast_samples, sample = [], sampler.sample
+    sampler.sample = lambda *args, **kwargs: fast_samples.append(sample(*args, **kwargs)) or fast_samples[-1]
     for index, (policy, arguments) in enumerate([("tied", dict), ("model", lora)]):
         settings = {"use_cpu": False, "per_device_train_batch_size": 2, "output_dir": f"out{index}", "max_steps": 6}
         settings |= {"data": tiny.dataset(["a b"] * 8), "max_completion_length": 20}

@@ -19,6 +19,11 @@ def masked_mean(x: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_ran
     return total / count.clamp(min=1)
 
 
+def mean_of_sums(x: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_rank) -> Tensor:
+    """`x` summed over each completion, and averaged over those that have any tokens."""
+    return masked_mean(x.where(mask, 0.0).sum(dim=1), mask.any(dim=1), sum_over_ranks)
+
+
 def masked_moments(x: Tensor, mask: Tensor, sum_over_ranks: SumOverRanks = _one_rank) -> tuple[Tensor, Tensor]:
     """The mean and population variance of `x` under `mask`."""
     mean = masked_mean(x, mask, sum_over_ranks)

@@ -26,7 +26,7 @@ def replaced(target: Any, **attributes: Any) -> Iterator[None]:
 class ConfigView:
     """Reads like `config`, except for `overrides`."""
 
-    def __init__(self, config: Any, **overrides: Any) -> None:
+    def __init__(self, config: Any, /, **overrides: Any) -> None:
         vars(self).update(overrides, viewed=config)
 
     def __getattr__(self, name: str) -> Any:

@@ -159,7 +159,7 @@ def test_cuda_graphs_are_refused_where_they_cannot_work():
     for trainer in (tiny.ppo(tiny.model("mixtral")), tiny.ppo(tiny.model("opt"))):
         trainer.args.cuda_graphs = True
         with pytest.raises(ValueError, match="without experts, and settings that the fast sampler serves"):
-            trainer._check_cuda_graphs()
+            trainer.new_sampler(trainer.sampler.stops)
 
 
 @pytest.mark.parametrize("architecture", DENSE)

@@ -6,7 +6,8 @@ import torch
 from tiny import logged, trained, weights
 from torch.testing import assert_close
 
-from trl_ext.trainers import minibatches
+from trl_ext.rl import critics
+from trl_ext.trainers import online
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
@@ -14,7 +15,8 @@ def test_reserved_gradients_and_states_train_as_torchs_own_do(optim, monkeypatch
     reserved = trained(tiny.ppo(optim=optim, weight_decay=0.1, max_tokens_per_pass=12))
     states = reserved.optimizer.state.values()
     assert len({state["exp_avg"].untyped_storage().data_ptr() for state in states}) == 1
-    monkeypatch.setattr(minibatches, "reserve_for_update", lambda optimizer: None)
+    for module in (critics, online):
+        monkeypatch.setattr(module, "reserve_for_update", lambda optimizer: None)
     plain = trained(tiny.ppo(optim=optim, weight_decay=0.1, max_tokens_per_pass=12))
     assert_close(weights(reserved), weights(plain), atol=0, rtol=0)
 

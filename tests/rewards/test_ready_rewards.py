@@ -30,7 +30,7 @@ def test_token_rewards_land_on_their_tokens_beside_the_score():
     trainer = ppo(reward=lambda prompts, **_: [1] * len(prompts), trainer=arguments, reward_weights=[100.0], **plain)
     seen = rollouts(trainer)
     trainer.train()
-    assert seen[0]["advantages"][[0, 2, 3], :3].tolist() == [[119, 110, 100], [100, 0, 0], [120, 100, 0]]
+    assert seen[0].advantages[[0, 2, 3], :3].tolist() == [[119, 110, 100], [100, 0, 0], [120, 100, 0]]
     assert logged(trainer, "objective/scores")[0] == 100
     assert logged(trainer, "objective/token_rewards")[0] == (19 + 81 + 20) / 4
 

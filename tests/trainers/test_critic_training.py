@@ -36,17 +36,13 @@ def test_the_policy_and_the_critic_each_get_their_own_lambda(critic, value_lam):
     )
     trainer.train()
     batch = seen[0]
-    for row, length in enumerate(batch["completion_mask"].sum(dim=1).tolist()):
-        ids = torch.cat(
-            [batch["prompt_ids"][row][batch["prompt_mask"][row] == 1], batch["completion_ids"][row, :length]]
-        )
+    for row, length in enumerate(batch.completion_mask.sum(dim=1).tolist()):
+        ids = torch.cat([batch.prompt_ids[row][batch.prompt_mask[row] == 1], batch.completion_ids[row, :length]])
         values = (backbone(ids[None]).last_hidden_state[0, -length - 1 : -1] @ weight[0] + bias).tolist()
-        rewards, lam = [0.0] * (length - 1) + [float(batch["scores"][row])], max(1 - 2 / length, 0)
+        rewards, lam = [0.0] * (length - 1) + [float(batch.rewards[row].sum())], max(1 - 2 / length, 0)
         targets = by_definition(rewards, values, lam if value_lam is None else value_lam)
-        assert batch["advantages"][row, :length].tolist() == pytest.approx(
-            by_definition(rewards, values, lam), abs=1e-4
-        )
-        assert batch["returns"][row, :length].tolist() == pytest.approx(
+        assert batch.advantages[row, :length].tolist() == pytest.approx(by_definition(rewards, values, lam), abs=1e-4)
+        assert batch.returns[row, :length].tolist() == pytest.approx(
             [target + value for target, value in zip(targets, values, strict=True)], abs=1e-4
         )
 
@@ -73,7 +69,7 @@ def test_in_warm_up_only_the_critic_moves(critic):
     trainer = trained(with_random_head(ppo(critic=critic, **settings)))
     assert_close(trainer.model.state_dict(), tiny.model().state_dict(), atol=0, rtol=0)
     assert not trainer.optimizer.state and trainer.lr_scheduler.last_epoch == 0 and trainer.beta == trainer.args.beta
-    assert trainer.critic.scheduler.last_epoch == 4 and all(logged(trainer, "value/grad_norm"))
+    assert trainer.critic.learner.scheduler.last_epoch == 4 and all(logged(trainer, "value/grad_norm"))
 
 
 def test_after_warm_up_the_policy_gets_its_whole_schedule_and_a_resume_keeps_the_count():
@@ -88,7 +84,7 @@ def test_after_warm_up_the_policy_gets_its_whole_schedule_and_a_resume_keeps_the
 
 def test_the_critic_takes_its_own_number_of_epochs_over_a_schedule_of_that_length():
     trainer = trained(ppo(value_num_iterations=3, num_iterations=1, lr_scheduler_type="linear"))
-    assert {int(state["step"]) for state in trainer.critic.optimizer.state.values()} == {12}
+    assert {int(state["step"]) for state in trainer.critic.learner.optimizer.state.values()} == {12}
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {4}
     assert logged(trainer, "value/learning_rate")[-1] == pytest.approx(0.01 * 2 / 12)
 

@@ -49,7 +49,7 @@ def test_grpo_hands_over_its_groups():
     )
     seen = rollouts(trainer)
     trainer.train()
-    assert seen[0]["advantages"].tolist() == [-3, 3, 0, 0]
+    assert seen[0].advantages.tolist() == [-3, 3, 0, 0]
 
 
 @pytest.mark.parametrize("name", ["policy_loss_func", "advantage_func", "kl_func"])

@@ -4,7 +4,7 @@ import torch
 from tiny import ANSWERS, END_OF_TURN, EOS, PROMPTS, logged, ppo, rollouts, solo_logps, trained, weights
 from torch.testing import assert_close
 
-from trl_ext.rl.demonstrations import choose_demonstrations
+from trl_ext.rl.sources import choose_demonstrations
 
 encode = tiny.tokenizer().encode
 DATA = tiny.dataset(completion=ANSWERS)
@@ -12,9 +12,7 @@ WHOLE = {"data": DATA, "per_device_train_batch_size": 8, "max_completion_length"
 
 
 def completions(batch):
-    return [
-        ids[mask == 1].tolist() for ids, mask in zip(batch["completion_ids"], batch["completion_mask"], strict=True)
-    ]
+    return [ids[mask == 1].tolist() for ids, mask in zip(batch.completion_ids, batch.completion_mask, strict=True)]
 
 
 def test_every_group_gets_one_before_any_gets_two():

@@ -78,7 +78,7 @@ def test_a_checkpoint_of_release_0_1_0_resumes_to_that_releases_weights():
     then = {"lam": 0.95, "whiten_advantages": True, "optim": "adamw_torch_fused"}
     trainer = ppo(trainer=replay(COMPLETIONS), kl_target=0.1, kl_horizon=8, **then)
     trainer.train(resume_from_checkpoint=STORED / "0.1.0/checkpoint-1")
-    assert trainer.rollouts_made == 2
+    assert trainer.minibatches.rollouts == 2
     assert_close(weights(trainer), load_file(STORED / "0.1.0/final.safetensors"), atol=1e-3, rtol=0)
 
 

@@ -48,11 +48,9 @@ def test_completions_may_be_generated_text_or_ids_and_rewards_may_be_dense():
     trainer = bare(reward_normalization="none", beta=0.0)
     seen, generated = rollouts(trainer), trainer.generate(PROMPTS[:1])[0]
     trainer.step(PROMPTS[:4], [generated, " a b", [9, 9], torch.tensor([7, 0])], [1, torch.tensor(2.0), [3, 4], None])
-    rows = [
-        ids[mask == 1].tolist() for ids, mask in zip(seen[0]["completion_ids"], seen[0]["completion_mask"], strict=True)
-    ]
+    rows = [ids[mask == 1].tolist() for ids, mask in zip(seen[0].completion_ids, seen[0].completion_mask, strict=True)]
     assert rows == [generated.token_ids, [7, 8, EOS], [9, 9], []]
-    assert seen[0]["rewards"][1:, :3].tolist() == [[0, 0, 2], [3, 4, 0], [0, 0, 0]]
+    assert seen[0].rewards[1:, :3].tolist() == [[0, 0, 2], [3, 4, 0], [0, 0, 0]]
 
 
 def test_a_loop_resumes_exactly():
@@ -74,7 +72,7 @@ def test_grpo_takes_groups():
     trainer = ppo(kind="GRPO", num_generations=2, scale_rewards="none")
     seen = rollouts(trainer)
     trainer.step(["a", "a", "b", "b"], IDS[:4], [1, 3, 0, 1])
-    assert seen[0]["advantages"].tolist() == [-1, 1, -0.5, 0.5]
+    assert seen[0].advantages.tolist() == [-1, 1, -0.5, 0.5]
 
 
 @pytest.mark.parametrize(

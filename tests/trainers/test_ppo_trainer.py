@@ -112,7 +112,7 @@ def test_the_models_own_generation_config_does_not_shape_sampling(architecture):
         trainer = ppo(model, max_steps=1)
         seen = rollouts(trainer)
         trainer.train()
-        return seen[0]["completion_ids"].tolist()
+        return seen[0].completion_ids.tolist()
 
     assert sampled(do_sample=True, min_p=0.9, suppress_tokens=list(range(8, 28)), no_repeat_ngram_size=1) == sampled()
 
@@ -121,7 +121,7 @@ def test_a_generation_setting_that_our_sampler_lacks_still_takes_effect():
     trainer = ppo(max_steps=1, generation_kwargs={"sequence_bias": [[[9], 100.0]]})
     seen = rollouts(trainer)
     trainer.train()
-    assert (seen[0]["completion_ids"] == 9).all()
+    assert (seen[0].completion_ids == 9).all()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "opt"])
@@ -157,7 +157,7 @@ def test_changing_a_token_leaves_its_own_baseline_unchanged(critic):
         trainer.critic.head.summary.weight.data = torch.linspace(-1, 1, 16)[None]
         seen = rollouts(trainer)
         trainer.train()
-        return seen[0]["old_values"][0]
+        return seen[0].old_values[0]
 
     assert torch.isclose(old_values([9, 10, 11, 12]), old_values([9, 20, 11, 12])).tolist() == [
         True,
@@ -262,7 +262,7 @@ def test_the_critic_has_its_own_optimiser_settings_and_schedule():
     assert logged(trainer, "value/learning_rate") == pytest.approx([0.04 * (6 - step) / 6 for step in range(6)])
     settings = [
         (group["betas"], group["weight_decay"])
-        for group in (trainer.critic.optimizer.param_groups[0], trainer.optimizer.param_groups[0])
+        for group in (trainer.critic.learner.optimizer.param_groups[0], trainer.optimizer.param_groups[0])
     ]
     assert settings == [((0.5, 0.6), 0.3), ((0.9, 0.999), 0.0)]
 
@@ -271,7 +271,7 @@ def test_lion_with_restarts_comes_through_transformers():
     trainer = ppo(optim="lion_32bit", lr_scheduler_type="cosine_with_restarts", lr_scheduler_kwargs={"num_cycles": 2})
     before = weights(trainer)
     after = weights(trained(trainer))
-    assert type(trainer.critic.optimizer).__name__ == "Lion"
+    assert type(trainer.critic.learner.optimizer).__name__ == "Lion"
     assert logged(trainer, "learning_rate") == pytest.approx([0.01, 0.005, 0.01, 0.005])
     assert not any(torch.equal(before[name], after[name]) for name in before)
 
@@ -394,7 +394,7 @@ def test_tool_output_gets_no_advantage_and_no_loss():
     )
     seen = rollouts(trainer)
     assert logged(trained(trainer), "loss/policy") == [-6]
-    assert seen[0]["advantages"].tolist() == [[4, 0, 0, 8, 0]] * 4
+    assert seen[0].advantages.tolist() == [[4, 0, 0, 8, 0]] * 4
 
 
 def test_vllm_is_left_to_trl(monkeypatch):

@@ -10,7 +10,7 @@ from plain_ppo import plain_ppo
 from tiny import COMPLETIONS, PROMPTS, logged, ppo, replay, trained, weights
 from torch.testing import assert_close
 
-from trl_ext.trainers import minibatches
+from trl_ext.rl.rollout import Rollout
 
 ROWS = [(tiny.tokenizer()(prompt).input_ids, COMPLETIONS[prompt]) for prompt in PROMPTS]
 EVERYTHING = {
@@ -30,17 +30,15 @@ CRITIC = {"lam": 0.8, "bootstrap_truncated": True, "cliprange_value": 0.05, "vf_
 
 def record_orders(monkeypatch):
     """A list that receives the order of the rows, as indices into `ROWS`, after every shuffle."""
-    orders, shuffled = [], minibatches.shuffled
+    orders, shuffled = [], Rollout.shuffled
 
     def spy(*args, **kwargs):
         batch = shuffled(*args, **kwargs)
-        prompts = [
-            ids[mask.bool()].tolist() for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
-        ]
+        prompts = [ids[mask.bool()].tolist() for ids, mask in zip(batch.prompt_ids, batch.prompt_mask, strict=True)]
         orders.append([[prompt for prompt, _ in ROWS].index(prompt) for prompt in prompts])
         return batch
 
-    monkeypatch.setattr(minibatches, "shuffled", spy)
+    monkeypatch.setattr(Rollout, "shuffled", spy)
     return orders
 
 
@@ -67,7 +65,7 @@ def test_two_epochs_of_two_minibatches_equal_the_plain_loop(architecture, settin
         **{"optim": "sgd", "learning_rate": 0.1, "max_tokens_per_pass": 12} | batches | settings,
     )
     head = torch.nn.Linear(16, 1)
-    if trainer.critic:
+    if trainer.args.critic != "none":
         trainer.critic.head.summary.load_state_dict(head.state_dict())
     trainer.train()
 
@@ -82,7 +80,7 @@ def test_two_epochs_of_two_minibatches_equal_the_plain_loop(architecture, settin
     assert_close(trainer.model.state_dict(), policy.state_dict(), atol=2e-5, rtol=0)
     for key in ("objective/scores", "objective/kl", "loss/policy"):
         assert logged(trainer, key) == pytest.approx(logs[key], abs=1e-4), key
-    if trainer.critic:
+    if args.critic != "none":
         assert_close(trainer.critic.head.summary.state_dict(), head.state_dict(), atol=2e-5, rtol=0)
         assert torch.tensor(logged(trainer, "loss/value")).mean() == pytest.approx(
             sum(logs["loss/value"]) / 4, rel=1e-4
@@ -132,7 +130,7 @@ def test_the_token_budget_leaves_trls_other_losses_unchanged(loss_type):
 def test_two_epochs_of_two_minibatches_make_four_optimiser_steps():
     trainer = trained(ppo(max_steps=-1, num_train_epochs=1, generation_batch_size=8))
     assert trainer.state.global_step == 4 and trainer.reward_stats.count == 8
-    for optimizer in (trainer.optimizer, trainer.critic.optimizer):
+    for optimizer in (trainer.optimizer, trainer.critic.learner.optimizer):
         assert {int(state["step"]) for state in optimizer.state.values()} == {4}
 
 
@@ -170,7 +168,7 @@ def test_without_a_critic_the_normalised_score_is_the_advantage():
     trainer.train()
     scores = torch.tensor(tiny.token_sum(COMPLETIONS.values()))
     expected = (scores - scores.mean()) / scores.std(correction=0)
-    assert_close(seen[0]["advantages"], expected[:, None] * seen[0]["completion_mask"])
+    assert_close(seen[0].advantages, expected[:, None] * seen[0].completion_mask)
 
 
 def test_the_router_loss_reaches_the_routers():

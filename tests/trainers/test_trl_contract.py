@@ -1,56 +1,88 @@
-"""Every private name of TRL and transformers that we extend or read. A release that moves one fails here first."""
+"""The private names of TRL and transformers that we use are in two files, and each still exists as we use it."""
 
+import ast
 import inspect
+import re
+from functools import cache
+from pathlib import Path
 
 import pytest
-import tiny
 import torch
+import transformers
 import trl
 
 import trl_ext
+from trl_ext.models import internals
+from trl_ext.trainers import bridge
 
-EXTENDED = {
-    "_calculate_rewards": "inputs prompts completions completion_ids_list",
-    "_compute_loss": "model inputs",
-    "_generate_and_score_completions": "inputs",
-    "_generate_single_turn": "prompt_ids images num_generations",
-    "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size",
-    "_generate": "prompts",
-    "_evaluate": "trial ignore_keys_for_eval skip_scheduler",
-    "_get_grad_norm": "model grad_norm",
-    "_run_epoch": "model epoch train_dataloader",
-    "_maybe_log_save_evaluate": "tr_loss grad_norm model trial",
-    "_push_from_checkpoint": "checkpoint_folder",
-    "_prepare_dataset": "dataset processing_class args",
-    "_prepare_inputs": "generation_batch",
-    "_tokenize_prompts": "prompts",
-    "_precompute_ref_logps": "dataset",
-    "_load_best_model": "",
-    "_load_from_checkpoint": "resume_from_checkpoint model",
-    "_load_optimizer_and_scheduler": "checkpoint",
-    "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
-    "_save": "output_dir state_dict",
-    "_save_checkpoint": "model trial",
+PACKAGE = Path(trl_ext.__file__).parent
+BRIDGE, INTERNALS = Path(bridge.__file__), Path(internals.__file__)
+TRAINERS = {
+    trl_ext.PPOTrainer: trl.GRPOTrainer,
+    trl_ext.GRPOTrainer: trl.GRPOTrainer,
+    trl_ext.SFTTrainer: trl.SFTTrainer,
+    trl_ext.DPOTrainer: trl.DPOTrainer,
 }
-READ = "_get_image_inputs _get_output_dir _is_vlm _logs _metrics _name _paper"
-READ += " _finalize_training _finish_current_push _load_rng_state _step _tag_names _tokenizer"
+CLASSES = {cls for trainer in TRAINERS.values() for cls in trainer.__mro__[:-1]} | {transformers.TrainingArguments}
+MODULES = [transformers.modeling_utils, transformers.configuration_utils, transformers.utils.hub]
+MODULES += [transformers.integrations.deepspeed]
 
 
-def test_we_extend_exactly_these_private_methods_with_these_arguments():
-    found = {}
-    for ours, theirs in [("PPO", "GRPO"), ("GRPO", "GRPO"), ("SFT", "SFT"), ("DPO", "DPO")]:
-        parent = getattr(trl, f"{theirs}Trainer")
-        classes = [cls for cls in getattr(trl_ext, f"{ours}Trainer").__mro__ if cls.__module__.startswith("trl_ext")]
-        for name in {name for cls in classes for name in vars(cls) if name[0] == "_" != name[1]}:
-            if callable(getattr(parent, name, None)):
-                found[name] = " ".join(list(inspect.signature(getattr(parent, name)).parameters)[1:])
-    assert found.keys() == EXTENDED.keys()
-    assert all(found[name].startswith(arguments) for name, arguments in EXTENDED.items())
+def private_names(source):
+    """Every attribute, keyword, method and `getattr` name that begins with one underscore."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ClassDef):
+            names |= {item.name for item in node.body if isinstance(item, ast.FunctionDef)}
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("getattr", "hasattr"):
+            names.add(getattr(node.args[1], "value", None))
+        names.add(node.attr if isinstance(node, ast.Attribute) else node.arg if isinstance(node, ast.keyword) else None)
+    return {name for name in names if isinstance(name, str) and re.match("_[a-zA-Z]", name)}
 
 
-@pytest.mark.parametrize("name", READ.split())
-def test_the_private_names_that_we_read_exist(name):
-    assert hasattr(tiny.ppo(kind="GRPO", library=trl, num_generations=2), name)
+@cache
+def words_in(*libraries):
+    return {word for library in libraries for word in re.findall(r"\b_\w+", inspect.getsource(library))}
+
+
+@pytest.mark.parametrize("name", sorted(private_names(BRIDGE.read_text()) | private_names(INTERNALS.read_text())))
+def test_each_private_name_is_still_in_the_libraries(name):
+    assert name in words_in(*CLASSES, *MODULES)
+
+
+def test_no_other_file_uses_one():
+    of_trainers = {name for cls in CLASSES for name in private_names(inspect.getsource(cls))}
+    theirs = of_trainers | private_names(INTERNALS.read_text())
+    for path in set(PACKAGE.rglob("*.py")) - {BRIDGE, INTERNALS}:
+        source = path.read_text()
+        if not re.search(r"^class \w+\(.*(Trainer|Bridge|Config)\b", source, re.MULTILINE):
+            source = re.sub(r"\b(self\.|def )_", r"\1own_", source)  # a plain object's own names
+        assert not private_names(source) & theirs, path
+
+
+@pytest.mark.parametrize(("ours", "theirs"), TRAINERS.items())
+def test_each_override_takes_the_librarys_arguments(ours, theirs):
+    classes = [cls for cls in ours.__mro__ if cls.__module__ == bridge.__name__]
+    overrides = [
+        (name, x) for cls in classes for name, x in vars(cls).items() if re.match("_[a-z]", name) and callable(x)
+    ]
+    assert len(overrides) > 10
+    for name, method in overrides:
+        named = [x.name for x in inspect.signature(method).parameters.values() if x.kind == x.POSITIONAL_OR_KEYWORD]
+        assert named == list(inspect.signature(getattr(theirs, name)).parameters)[: len(named)], name
+
+
+def test_the_arguments_that_we_pass_by_position_are_in_this_order():
+    expected = {
+        "_run_epoch": "model epoch train_dataloader steps_in_epoch num_update_steps_per_epoch trial "
+        "ignore_keys_for_eval start_time resume_from_checkpoint epochs_trained steps_trained_in_current_epoch",
+        "_init_training_state": "max_steps num_update_steps_per_epoch num_train_epochs resume_from_checkpoint trial",
+        "_prepare_for_training": "max_steps train_dataloader resume_from_checkpoint",
+        "_finalize_training": "trial num_train_samples start_time",
+        "_compute_loss": "model inputs",
+    }
+    found = {name: list(inspect.signature(getattr(trl.GRPOTrainer, name)).parameters)[1:] for name in expected}
+    assert found == {name: arguments.split() for name, arguments in expected.items()}
 
 
 def test_torchs_private_kernels_exist():

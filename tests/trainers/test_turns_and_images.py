@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from trl.chat_template_utils import qwen2_5_chat_template
 
 from trl_ext import ValueModel
-from trl_ext.trainers import sampling
+from trl_ext.rl import sampler
 
 CALL = '<tool_call>\n{"name": "double", "arguments": {"n": 21}}\n</tool_call><|im_end|>'
 
@@ -59,14 +59,14 @@ class Desk:
 @pytest.mark.parametrize("critic", ["separate", "shared"])
 @pytest.mark.parametrize("source", [{"tools": [double]}, {"environment_factory": Desk}], ids=["tools", "environment"])
 def test_gae_steps_over_tool_output(source, critic, monkeypatch):
-    tokenizer, sample = byte_tokenizer(qwen2_5_chat_template, "<|im_start|>"), sampling.sample
+    tokenizer, sample = byte_tokenizer(qwen2_5_chat_template, "<|im_start|>"), sampler.sample
 
     def call_then_sample(model, prompts, settings, *rest, **options):
         if "42" in tokenizer.decode(prompts[0]):
             return sample(model, prompts, settings | {"max_new_tokens": 5}, *rest, **options)
         return [tokenizer.encode(CALL), tokenizer.encode("No.<|im_end|>")]
 
-    monkeypatch.setattr(sampling, "sample", call_then_sample)
+    monkeypatch.setattr(sampler, "sample", call_then_sample)
     trainer = ppo(
         tiny.model(vocab_size=len(tokenizer), max_position_embeddings=2048),
         data=tiny.dataset([[{"role": "user", "content": "Twice?"}]] * 2),
@@ -82,16 +82,16 @@ def test_gae_steps_over_tool_output(source, critic, monkeypatch):
     seen, before = rollouts(with_random_head(trainer)), weights(trainer)
     trainer.train()
     batch = seen[0]
-    is_tool = batch["tool_mask"][0] == 0
+    is_tool = batch.tool_mask[0] == 0
     assert (
-        "42" in tokenizer.decode(batch["completion_ids"][0][is_tool])
+        "42" in tokenizer.decode(batch.completion_ids[0][is_tool])
         and logged(trainer, "tools/failure_frequency")[0] == 0
     )
-    chosen = batch["completion_mask"][0].bool() & ~is_tool
-    values = batch["old_values"][0][chosen].tolist()
-    rewards = [0.0] * (len(values) - 1) + [float(batch["scores"][0])]
-    assert batch["advantages"][0][chosen].tolist() == pytest.approx(by_definition(rewards, values, 0.95), abs=1e-4)
-    assert not batch["advantages"][0][is_tool].any()
+    chosen = batch.completion_mask[0].bool() & ~is_tool
+    values = batch.old_values[0][chosen].tolist()
+    rewards = [0.0] * (len(values) - 1) + [float(batch.rewards[0].sum())]
+    assert batch.advantages[0][chosen].tolist() == pytest.approx(by_definition(rewards, values, 0.95), abs=1e-4)
+    assert not batch.advantages[0][is_tool].any()
     assert not any(torch.equal(weight, before[name]) for name, weight in weights(trainer).items())
 
 
@@ -108,7 +108,7 @@ def test_a_rollout_func_marks_the_environments_tokens():
     trainer = ppo(reward=lambda **_: [8] * 4, trainer={"rollout_func": rollout}, **plain)
     seen = rollouts(trainer)
     trainer.train()
-    assert seen[0]["advantages"][0].tolist() == [4, 0, 0, 8]
+    assert seen[0].advantages[0].tolist() == [4, 0, 0, 8]
 
 
 def vision_model():
@@ -147,7 +147,7 @@ def test_a_critic_sees_the_image(critic):
     seen = rollouts(trainer)
     trained(trainer).save_model()
     assert logged(trainer, "objective/kl")[0] == 0
-    assert seen[-1]["old_values"][:, 0].tolist() == pytest.approx([1, -1, 1, -1], abs=0.4)
+    assert seen[-1].old_values[:, 0].tolist() == pytest.approx([1, -1, 1, -1], abs=0.4)
     chat = [{"role": "user", "content": [{"type": "image", "image": images[0]}, {"type": "text", "text": "?"}]}]
     inputs = processor.apply_chat_template(
         [chat], add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"

@@ -63,8 +63,8 @@ def test_it_sends_the_local_trainers_advantages_and_settings(monkeypatch):
     trainer.critic.head.summary.load_state_dict(head)
     trainer.train()
 
-    lengths = seen[0]["completion_mask"].sum(dim=1).tolist()
-    completions = [ids[:length] for ids, length in zip(seen[0]["completion_ids"].tolist(), lengths, strict=True)]
+    lengths = seen[0].completion_mask.sum(dim=1).tolist()
+    completions = [ids[:length] for ids, length in zip(seen[0].completion_ids.tolist(), lengths, strict=True)]
     arguments = tiny.replay(dict(zip(PROMPTS, completions, strict=True))) | {"value_model": tiny.model(seed=3)}
     local = tiny.ppo(MODEL, trainer=arguments, **SETTINGS | settings)
     local.critic.head.summary.load_state_dict(head)
@@ -75,8 +75,8 @@ def test_it_sends_the_local_trainers_advantages_and_settings(monkeypatch):
     assert (loss, clip) == ("ppo", {"clip_low_threshold": 0.8, "clip_high_threshold": 1.3})
     sent = {(*d.model_input.to_ints(), d.loss_fn_inputs["target_tokens"].data[-1]): d.loss_fn_inputs for d in data}
     for row, (prompt, ids) in enumerate(zip(map(tiny.tokenizer().encode, PROMPTS), completions, strict=True)):
-        for ours, theirs in [("advantages", "advantages"), ("old_per_token_logps", "logprobs")]:
-            wanted = [0.0] * (len(prompt) - 1) + expected[0][ours][row, : len(ids)].tolist()
+        for ours, theirs in [("advantages", "advantages"), ("old_logps", "logprobs")]:
+            wanted = [0.0] * (len(prompt) - 1) + getattr(expected[0], ours)[row, : len(ids)].tolist()
             assert sent[(*prompt, *ids)][theirs].data == pytest.approx(wanted, abs=2e-3)
     assert [adam.learning_rate for (adam,) in steps] == [0, 0.005] and steps[0][0].grad_clip_norm == sum(lengths)
 

@@ -148,7 +148,7 @@ def evaluations(trainer: Any) -> dict[str, Evaluated]:
     """Trains and saves unless the flags say not to. Returns the held-out figures, by the heading to show them under."""
     if trainer.args.do_train:
         return dict(zip(("before", "after"), train_and_save(trainer), strict=True))
-    if trainer.is_sharded:
+    if trainer.engine.is_sharded:
         raise ValueError("A run that does not train evaluates in one process or under DDP, and not under FSDP or ZeRO.")
     return {"as it is": Evaluated(trainer.evaluate(), getattr(trainer, "eval_samples", []))}
 

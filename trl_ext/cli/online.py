@@ -147,7 +147,7 @@ def _build(trainer_class: Any, run: Run, embedded: Any, token_reward_funcs: Any 
 def train_and_compare(trainer: Any) -> None:
     found = evaluations(trainer)
     if trainer.accelerator.is_main_process:
-        _show(found, trainer.num_generations_eval, list(trainer.eval_results))
+        _show(found, trainer.num_generations_eval, list(trainer.evaluation.results))
         folder = trainer.args.output_dir
         saved = f"The model is saved in {folder}. To see how it went: trl-ext report {shlex.quote(folder)}"
         print(inert(saved) if trainer.args.do_train else NOT_TRAINED)

@@ -15,7 +15,6 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from .backbone import Model
 from .internals import layer_class_names
-from .internals import unpartitioned_loading as unpartitioned_loading
 
 
 def own_class(cls: type) -> Any:

@@ -1,1 +1,1 @@
-"""Training with other machines: Ray, and Tinker services. The core imports these only when asked to use them."""
+"""Training with other machines: Ray Train's learners, and Tinker services. The core never imports these."""

@@ -10,8 +10,8 @@ import ray
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchTrainer
 
+from ..rl.ray_source import start_ray
 from ..trainers.manifest import MANIFEST
-from .ray_queue import start_ray
 
 
 def train_on_ray(

@@ -1,48 +1,40 @@
 """PPO and GRPO for a policy that lives on a Tinker-compatible service.
 
-The trainers run as they do locally, around a stand-in for the policy whose forward pass asks the service.
+The trainers run as they do locally, with a sampler, a scorer and backward passes that ask the service.
 """
 
-import json
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+import sys
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, GPT2Config, GPT2LMHeadModel
+from peft import LoraConfig
+from torch import Tensor, nn
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..fast.packing import unpadded_rows
-from ..fast.scoring import ScoredTokens
-from ..files import write_whole
-from ..hardware import tokens_per_pass
-from ..models.backbone import context_length
-from ..overrides import replaced
-from ..rl.batch import Batch, policy_mask, whole_rows
+from ..data.cells import Rows
+from ..rl.reference import Reference
+from ..rl.rollout import Rollout, Sample
+from ..rl.sampler import Stops
+from ..stateful import Plain
 from ..trainers.arguments import default_args
 from ..trainers.grpo import GRPOTrainer
 from ..trainers.grpo_config import GRPOConfig
 from ..trainers.online import OnlineTrainer
+from ..trainers.online_config import OnlineConfig
 from ..trainers.ppo import PPOTrainer
 from ..trainers.ppo_config import PPOConfig
+from .tinker_policy import RECORD, RemoteModel, RemoteSampler, RemoteScorer, SavedRemotely, scored
 from .tinker_service import Service, lora_options
 
-FORMAT_VERSION = 1
-RECORD = "tinker.json"
 # The service returns the log-probs of given tokens at temperature 1, and cannot drop gradients once it has them.
 _NOT_HONOURED = """
     temperature top_k top_p min_p repetition_penalty generation_kwargs cache_implementation cast_lm_head_to_fp32
     entropy_coef use_adaptive_entropy top_entropy_quantile max_approx_kl ratio_threshold sync_ref_model use_vllm
     ray_producers push_to_hub optim_args cuda_graphs
 """.split()  # noqa: SIM905
-_NOT_THE_PLAIN_SURROGATE = (
-    "loss_type",
-    "importance_sampling_level",
-    "delta",
-    "off_policy_mask_threshold",
-    "demo_loss_coef",
-)
+_NOT_THE_PLAIN_SURROGATE = ("loss_type", "importance_sampling_level", "delta", "off_policy_mask_threshold")
 
 
 class TinkerTrainer(OnlineTrainer):
@@ -55,19 +47,19 @@ class TinkerTrainer(OnlineTrainer):
         deadline: Seconds that any one call to the service may take.
     """
 
-    config_class: type
+    config_class: type[OnlineConfig]
 
     def __init__(
         self,
         model: str,
-        reward_funcs: Any = None,
-        args: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        reward_funcs: object = None,
+        args: OnlineConfig | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
         ref_model: str | None = None,
-        peft_config: Any = None,
+        peft_config: LoraConfig | None = None,
         deadline: float = 600,
         **kwargs: Any,
     ) -> None:
@@ -75,82 +67,52 @@ class TinkerTrainer(OnlineTrainer):
         _refuse_what_the_service_lacks(args, kwargs)
         self.service = Service(model, ref_model or model, lora_options(peft_config), args.seed, deadline)
         tokenizer = processing_class or AutoTokenizer.from_pretrained(model, trust_remote_code=args.trust_remote_code)
-        with replaced(args, model_init_kwargs=None):
-            super().__init__(
-                _stand_in(model, args), reward_funcs, args, train_dataset, eval_dataset, tokenizer, **kwargs
-            )
-        self.model.forward = partial(self._forward, False)
-        self._sampled: dict[tuple[int, ...], list[float]] = {}  # the sampler's log-probs, by prompt plus completion
-        self._trained_logps: list[Tensor] | None = None
-        self._tokens = 0.0  # in the update under way
+        policy = RemoteModel.named(model, self.service, args.trust_remote_code)
+        super().__init__(policy, reward_funcs, args, train_dataset, eval_dataset, tokenizer, **kwargs)
+        self.checkpoints.policy, self._tokens = SavedRemotely(policy, self.method), 0.0  # those of the update under way
 
-    def _set_up_reference(self, ref_model: Any) -> None:
-        self.reference, self.ref_model = None, partial(self._forward, True) if self.beta else None
+    def new_scorer(self) -> RemoteScorer:
+        return RemoteScorer(self.args.max_tokens_per_pass or sys.maxsize, packs=False)
 
-    # Sampling and scoring
+    def new_sampler(self, stops: Stops) -> RemoteSampler:
+        return RemoteSampler(self.model, self.args, self.engine, {}, stops, prefill_tokens=0)
 
-    def _sample(self, policy: Any, prompt_ids: list[list[int]]) -> list[list[int]]:
-        sequences = self.service.sample(prompt_ids, self.max_completion_length, self.eos_token_ids)
-        self._sampled = {
-            (*prompt, *sequence.tokens): [0.0] * (len(prompt) - 1) + sequence.logprobs
-            for prompt, sequence in zip(prompt_ids, sequences, strict=True)
-        }
-        return [list(sequence.tokens) for sequence in sequences]
+    def new_reference(self, given: object) -> Reference:
+        return Reference(RemoteModel(self.model.config, self.service, is_reference=True))
 
-    def _forward(self, is_reference: bool, input_ids: Tensor, attention_mask: Tensor, **kwargs: Any) -> ScoredTokens:
-        """Log-probs from the service. It gives no entropy, which minus the log-prob of a sample estimates."""
-        logps = self._trained_logps
-        if logps is None:
-            rows = [tuple(row.tolist()) for row in unpadded_rows(input_ids, attention_mask)]
-            known = {} if is_reference else dict(self._sampled)
-            if asked := [row for row in dict.fromkeys(rows) if row not in known]:
-                sampler = self.service.reference if is_reference else self.service.sampler
-                known |= zip(asked, self.service.logps(sampler, list(map(list, asked))), strict=True)
-            logps = [torch.tensor(known[row]) for row in rows]
-        padded = torch.zeros(input_ids[:, 1:].shape, device=input_ids.device)
-        padded = padded.masked_scatter(_predicted(attention_mask), torch.cat(logps).to(padded))
-        return ScoredTokens(log_probs=padded, entropy=-padded.detach())
+    def make_rollout(self, samples: list[Sample], learns: bool) -> Rollout:
+        """The sampler is another program than the trainer, so even the first update has a ratio."""
+        logps = self.model.logps([(*sample.prompt_ids, *sample.completion_ids) for sample in samples])
+        samples = [replace(s, old_logps=row[-len(s.completion_ids) :]) for s, row in zip(samples, logps, strict=True)]
+        return super().make_rollout(samples, learns)
 
-    def _generate_and_score_completions(self, inputs: Any) -> Batch:
-        batch = super()._generate_and_score_completions(inputs)
-        if "old_per_token_logps" not in batch:
-            batch["old_per_token_logps"] = self._policy_logps(batch)
-        return batch | {"is_stale": torch.tensor(True)}  # the sampler is another program than the trainer
-
-    # Updates
-
-    def _pass_loss(self, model: Any, part: Batch, share: float) -> Tensor:
+    def backward(self, model: nn.Module, part: Rollout) -> Tensor:
         """Have the service add this loss's gradient. Its losses are sums, where ours are means over `self._tokens`."""
-        local_loss, (input_ids, attention_mask) = super()._pass_loss, whole_rows(part)
-        if not self.model.training:
-            return local_loss(model, part, share)
-        rows = [row.tolist() for row in unpadded_rows(input_ids, attention_mask)]
-        self._tokens, losses = float(self._tokens_per_update(part)), []
+        rows, losses = [row.tolist() for row in part.token_rows()], []
+        self._tokens = self.plan.per_update(part.tokens)
 
         def loss_of(logps: list[Tensor]) -> Tensor:
-            with replaced(self, _trained_logps=logps):
-                losses.append(local_loss(model, part, share))
+            losses.append(self.loss(part, scored(part, logps)))
             return losses[0] * self._tokens
 
         def along_rows(x: Tensor) -> list[Tensor]:
-            x = x.view(len(rows), -1).where(policy_mask(part), 0.0)
-            whole = torch.nn.functional.pad(x, (part["prompt_ids"].size(1) - 1, 0))
-            return list(whole[_predicted(attention_mask)].cpu().split([len(row) - 1 for row in rows]))
+            """For each token of a row but the first, 0 in the prompt."""
+            lengths, ours = part.completion_mask.sum(dim=1).tolist(), x.where(part.mask, 0.0).cpu()
+            return [nn.functional.pad(ours[i, :n], (len(rows[i]) - 1 - n, 0)) for i, n in enumerate(lengths)]
 
         has_kl_loss = self.beta and getattr(self.args, "kl_placement", "loss") == "loss"
-        if has_kl_loss or self.policy_loss_func or self.args.changed(*_NOT_THE_PLAIN_SURROGATE):
+        if has_kl_loss or self.policy_loss_func or self.args.changed(*_NOT_THE_PLAIN_SURROGATE, "demo_loss_coef"):
             self.service.backward_custom(rows, loss_of)
         else:
-            old_logps, advantages = along_rows(part["old_per_token_logps"]), along_rows(part["advantages"])
+            assert part.old_logps is not None
+            old_logps, advantages = along_rows(part.old_logps), along_rows(part.token_advantages)
             loss_of(self.service.backward_ppo(rows, old_logps, advantages, 1 - self.epsilon_low, 1 + self.epsilon_high))
         return losses[0].detach()
 
-    def _accepts_update(self) -> bool:
-        args = self.args
-        with replaced(args, ratio_threshold=None):
-            accepts = super()._accepts_update()
-        if accepts:
-            self._sampled = {}
+    def learn(self, model: nn.Module, parts: list[Rollout], accepts: Callable[[], bool]) -> Tensor:
+        loss, args = super().learn(model, parts, accepts), self.args
+        if self.accelerator.sync_gradients and not self.has_dropped_update:
+            self.model.sampled = {}
             self.service.step(
                 learning_rate=self.optimizer.param_groups[0]["lr"],
                 beta1=args.adam_beta1,
@@ -159,32 +121,19 @@ class TinkerTrainer(OnlineTrainer):
                 eps=args.adam_epsilon * self._tokens,
                 grad_clip_norm=args.max_grad_norm * self._tokens,
             )
-        return accepts
+        return loss
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        logs.pop("grad_norm", None)  # the stand-in's
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        """It only carries the learning rate, so that is all that it takes from a checkpoint."""
+        optimizer = super().create_optimizer(model)
+        optimizer.register_load_state_dict_pre_hook(_rates_only)
+        return optimizer
+
+    def log(self, logs: dict[str, float | None], start_time: float | None = None) -> None:
+        logs.pop("grad_norm", None)  # the service does not tell it
         super().log(logs, start_time)
 
-    # Saving and resuming
-
-    def _identity(self) -> dict[str, Any]:
-        return super()._identity() | {
-            "engine": "Tinker",
-            "base model": self.service.model,
-            "adapter": self.service.lora,
-        }
-
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        record = {"format_version": FORMAT_VERSION, "base_model": self.service.model, **self.service.save()}
-        with replaced(self.model, save_pretrained=lambda *_, **__: None):
-            super()._save(output_dir, state_dict)
-        write_whole(Path(output_dir or self.args.output_dir, RECORD), json.dumps(record, indent=2))
-
-    def _restore_policy(self, checkpoint: str) -> None:
-        self._sampled = {}
-        self.service.load(json.loads(Path(checkpoint, RECORD).read_bytes())["state_path"])
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
+    def push_to_hub(self, *args: object, **kwargs: object) -> None:
         raise ValueError(f"The adapter stays on the service, at the `sampler_path` in {RECORD}, and cannot be pushed.")
 
 
@@ -193,11 +142,9 @@ class TinkerPPOTrainer(TinkerTrainer, PPOTrainer):
 
     config_class = PPOConfig
 
-    def _value_and_fit(self, critic: Any, batch: Batch, fits: bool) -> Tensor:
-        args = self.args
-        fitting = tokens_per_pass(critic.model.config, self.accelerator.device, bool(args.activation_checkpointing), 1)
-        with replaced(self, tokens_per_pass=args.max_tokens_per_pass or fitting):
-            return super()._value_and_fit(critic, batch, fits)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.guard.ratio_threshold = None  # the service cannot drop gradients
 
 
 class TinkerGRPOTrainer(TinkerTrainer, GRPOTrainer):
@@ -206,7 +153,7 @@ class TinkerGRPOTrainer(TinkerTrainer, GRPOTrainer):
     config_class = GRPOConfig
 
 
-def _refuse_what_the_service_lacks(args: Any, trainer_kwargs: dict[str, Any]) -> None:
+def _refuse_what_the_service_lacks(args: OnlineConfig, trainer_kwargs: Plain) -> None:
     refused = args.changed(*(name for name in _NOT_HONOURED if hasattr(args, name)))
     refused += ["optim"] * (not args.optim.startswith("adamw_torch"))
     refused += ["quantization_config"] * (trainer_kwargs.get("quantization_config") is not None)
@@ -221,19 +168,6 @@ def _refuse_what_the_service_lacks(args: Any, trainer_kwargs: dict[str, Any]) ->
         )
 
 
-def _stand_in(name: str, args: Any) -> GPT2LMHeadModel:
-    """A model of width 1 with the policy's vocabulary, positions and stop tokens, for the schedule to run on."""
-    config = AutoConfig.from_pretrained(name, trust_remote_code=args.trust_remote_code).get_text_config()
-    sizes = {"vocab_size": config.vocab_size, "n_positions": min(context_length(config), 2**22)}
-    model = GPT2LMHeadModel(
-        GPT2Config(**sizes, n_embd=1, n_layer=1, n_head=1, bos_token_id=None, eos_token_id=config.eos_token_id)
-    )
-    model.config.name_or_path = name
-    with suppress(OSError):  # not every model has one
-        model.generation_config.eos_token_id = GenerationConfig.from_pretrained(name).eos_token_id
-    return model
-
-
-def _predicted(attention_mask: Tensor) -> Tensor:
-    """(B, T - 1), true where a token follows another: the places of a row's log-probs."""
-    return (attention_mask[:, 1:] * attention_mask[:, :-1]).bool()
+def _rates_only(optimizer: torch.optim.Optimizer, saved: Plain) -> Plain:
+    groups = zip(optimizer.state_dict()["param_groups"], saved["param_groups"], strict=True)
+    return {"state": {}, "param_groups": [theirs | {"params": ours["params"]} for ours, theirs in groups]}

@@ -19,7 +19,8 @@ def checked(
     """
 
     def finish(rewards: Any, kwargs: dict[str, Any]) -> list[float | None]:
-        kept[:] = _check(rewards, name, kwargs["prompts"], kwargs["completion_ids"] if per_token else None)
+        lengths = [len(ids) if per_token else None for ids in kwargs["completion_ids"]]
+        kept[:] = checked_rewards(rewards, name, kwargs["prompts"], lengths)
         return [sum(reward) if isinstance(reward, list) else reward for reward in kept]
 
     def put_off(error: Exception, kwargs: dict[str, Any]) -> list[float | None]:
@@ -41,20 +42,21 @@ def checked(
     return call_async if is_async_callable(reward_func) else call
 
 
-def _check(rewards: Any, name: str, prompts: list[Any], token_ids: list[list[int]] | None) -> list[Any]:
+def checked_rewards(rewards: Any, name: str, prompts: list[Any], lengths: list[int | None]) -> list[Any]:
+    """Each of `rewards` as `None` or a finite number, or as a list of those where a row's length is given."""
     try:
         rewards = list(rewards)
     except TypeError:
         raise ValueError(f"Reward function `{name}` returned {rewards!r}, not a list of rewards.") from None
     if len(rewards) != len(prompts):
         raise ValueError(f"Reward function `{name}` returned {len(rewards)} rewards for {len(prompts)} completions.")
-    for row, reward in enumerate(rewards):
+    for row, (reward, length) in enumerate(zip(rewards, lengths, strict=True)):
         if reward is None:
             continue
         try:
-            rewards[row] = _number(reward) if token_ids is None else _numbers(reward, len(token_ids[row]))
+            rewards[row] = _number(reward) if length is None else _numbers(reward, length)
         except (TypeError, ValueError):
-            wanted = "" if token_ids is None else f" for each of its {len(token_ids[row])} tokens"
+            wanted = "" if length is None else f" for each of its {length} tokens"
             raise ValueError(
                 f"Reward function `{name}` returned {reward!r:.200} for row {row} of the batch (prompt: "
                 f"{prompts[row]!r:.200}). Return a finite number{wanted}, or None to leave the row out."

@@ -11,8 +11,8 @@ from trl.trainer.utils import pad
 
 from ..data.chats import joined
 from ..models.backbone import backbone_of, context_length, without_peft
+from ..models.internals import unpartitioned_loading
 from ..models.loading import find_file, hub_options, is_adapter, load_model
-from ..models.sharding import unpartitioned_loading
 from ..overrides import replaced
 from .model_input import ModelInput
 

@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 
-def total_scores(rewards: Tensor, weights: Tensor, truncated: Tensor, missing_eos_penalty: float | None) -> Tensor:
-    """The weighted sum of `rewards` (B, functions), less the penalty where no stop token ended the completion."""
-    scores = (rewards * weights).nansum(dim=1) - (missing_eos_penalty or 0.0) * truncated
-    return scores.masked_fill(rewards.isnan().all(dim=1), torch.nan)
+def total_scores(rewards: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of `rewards` (B, functions)."""
+    return (rewards * weights).nansum(dim=1).masked_fill(rewards.isnan().all(dim=1), torch.nan)
 
 
 def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor) -> Tensor:

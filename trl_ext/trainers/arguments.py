@@ -2,12 +2,16 @@
 
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from transformers import TrainingArguments
 
+from .companions import ModelSource
 
-def default_args(args: Any, config_class: type, model: Any, takes_parents: bool = False) -> Any:
+_Config = TypeVar("_Config", bound=TrainingArguments)
+
+
+def default_args(args: object, config_class: type[_Config], model: ModelSource, takes_parents: bool = False) -> _Config:
     """`args`, or a default config whose output folder is named after the model.
 
     Args:

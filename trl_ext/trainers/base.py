@@ -1,142 +1,159 @@
-"""What all our trainers do to the model they are given."""
+"""What all our trainers share: the model's set-up, and the public ways to run, save and push."""
 
 import dataclasses
-import math
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
-from accelerate.utils import broadcast
+from accelerate.utils import broadcast_object_list
+from huggingface_hub import CommitInfo
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor
+from tqdm import tqdm
 from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
 
+from .. import hub
 from ..fast.gradients import adding_gradients_in_place
-from ..fast.llama_layer import fuse_llama_layers
-from ..fast.preparation import speed_up
-from ..fast.scoring import is_fast
+from ..fast.preparation import prepare_layers
+from ..files import files_in
+from ..models.backbone import Model
+from ..models.engine import Engine
 from ..models.preparation import keep_updates_exact
-from ..models.sharding import plain_weights, whole_state
+from ..rl.custom import as_list
 from ..run_folder import RunFolder
-from .interrupts import on_every_rank
+from .bridge import Bridge
+from .checkpoints import Checkpoints, SavedPolicy
+from .companions import Companions
+from .interrupts import Interrupts
+from .model_card import with_settings
+from .outputs import Outputs
 from .recorder import Recorder
 
 
-class BaseTrainer(Trainer):
+class Foundation(Trainer):
     """Sits between a TRL trainer and `transformers.Trainer`, where the model has been loaded and wrapped."""
 
-    def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        kwargs["args"].hide_secrets()
-        if kwargs["args"].deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
+    def __init__(self, model: Model, *rest: object, **kwargs: Any) -> None:
+        args = kwargs["args"]
+        args.hide_secrets()
+        if args.deepspeed_plugin is None:  # DeepSpeed keeps float32 weights of its own
             keep_updates_exact(model)
         use_cache = getattr(model.config, "use_cache", None)
-        super().__init__(model, *args, **kwargs)
-        self.folder = RunFolder(self.args.output_dir)
+        super().__init__(model, *rest, **kwargs)
+        # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
+        if use_cache is not None:
+            model.config.use_cache = use_cache
         self.is_optimizer_given, self.is_schedule_given = self.optimizer is not None, self.lr_scheduler is not None
-        self.share_weights(model)  # before any copy is made of it
-        self.base_fingerprint = None if self.is_sharded else _fingerprint(model)
+
+        self.engine = engine = Engine(
+            self.accelerator, self.get_cp_size() * self.get_sp_size() * self.get_tp_size() > 1
+        )
+        engine.share_weights(model)  # before any copy is made of it
         if self.accelerator.is_fsdp2 and (policy := self.accelerator.state.fsdp_plugin.mixed_precision_policy):
             # accelerate would round the log-probs that the model returns, and the sums of gradients, to bf16.
             policy = dataclasses.replace(policy, output_dtype=None, reduce_dtype=torch.float32)
             self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy
-        if not self.has_known_engine and isinstance(model.get_output_embeddings(), BaseTunerLayer):
-            self.check_engine("An adapter on the output layer")  # only TRL's scoring serves the other engines
-        prepare_layers(model, self)
+        if not engine.is_known and isinstance(model.get_output_embeddings(), BaseTunerLayer):
+            engine.check("An adapter on the output layer", model)  # only TRL's scoring serves the other engines
+        prepare_layers(model, args.use_cpu, engine.is_sharded)
+
         tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        self.recorder = Recorder(tokenizer, claim_folder=lambda: self.folder.claim())
+        self.companions = Companions(model, tokenizer, args, engine)
+        self.outputs = Outputs(args, engine.is_sharded)
+        self.checkpoints = Checkpoints(args, SavedPolicy(model, self.method, engine))
+        self.interrupts = Interrupts(self.checkpoints.parts, engine.device, self.save_last_step)
+        self.recorder = Recorder(tokenizer, claim_folder=lambda: self.outputs.folder.claim())
         self.add_callback(self.recorder)
-        # `Trainer` overwrites this, and it would be saved so. Our forward passes each say what they need.
-        if use_cache is not None:
-            model.config.use_cache = use_cache
-
-    @property
-    def is_sharded(self) -> bool:
-        return self.is_fsdp_enabled or self.is_deepspeed_enabled
-
-    @property
-    def has_known_engine(self) -> bool:
-        """Whether each rank holds whole rows, under an engine whose gathering of weights we follow."""
-        is_fsdp1 = self.is_fsdp_enabled and not self.accelerator.is_fsdp2
-        return not is_fsdp1 and self.get_cp_size() * self.get_sp_size() * self.get_tp_size() == 1
-
-    @property
-    def compute_dtype(self) -> torch.dtype | None:
-        return torch.bfloat16 if self.accelerator.mixed_precision == "bf16" else None
-
-    def check_engine(self, method: str) -> None:
-        zero = self.accelerator.state.deepspeed_plugin
-        if not self.has_known_engine or (zero and not zero.zero_stage):
-            raise ValueError(f"{method} runs in one process, or under DDP, FSDP2 or ZeRO stages 1 to 3.")
-        if self.is_sharded and getattr(self.model, "is_quantized", False):
-            raise ValueError(f"{method} on a quantised model runs in one process or under DDP.")
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Under FSDP2 and ZeRO too, write a plain model with its float32 weights, however checkpoints are sharded."""
-        if not (self.is_sharded and self.has_known_engine) or getattr(self.model, "is_quantized", False):
-            super().save_model(output_dir, _internal_call)
-            return
-        self._save(output_dir, whole_state(self.accelerator.unwrap_model(self.model), self.args.should_save))
-
-    def share_weights(self, model: Any) -> None:
-        """Under DDP, give `model` rank 0's weights. Those that were drawn at random may differ between ranks."""
-        if self.accelerator.num_processes > 1 and self.has_known_engine and not self.is_sharded:
-            for weight in plain_weights(model):
-                weight.data.copy_(broadcast(weight.data.to(self.accelerator.device).contiguous()))
-
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        norm = super()._get_grad_norm(model, grad_norm)
-        if self.accelerator.mixed_precision != "fp16":  # whose scaler expects overflows, and skips them
-            has_overflowed = self.is_deepspeed_enabled and getattr(model.optimizer, "overflow", False)
-            self.check_gradients(model, torch.inf if has_overflowed else norm or 0.0, "model")
-        return norm
-
-    def check_gradients(self, module: Any, norm: Tensor | float, owner: str) -> None:
-        """Stop before gradients that are not finite reach the weights. Their `norm` is the same on every rank."""
-        if not math.isfinite(norm):
-            module.zero_grad()
-            raise on_every_rank(
-                FloatingPointError(
-                    f"The {owner}'s gradient in step {self.state.global_step + 1} is NaN or infinite, and was not "
-                    "applied. Check the data and any loss of your own, or lower `learning_rate`."
-                )
-            )
-
-    @property
-    def _mode(self) -> str:
-        """The key under which TRL keeps metrics at present."""
-        return "train" if self.model.training else "eval"
-
-    def _record(self, name: str, value: Tensor | float) -> None:
-        self._metrics[self._mode][name].append(float(value))
-
-    def _own_rows(self, gathered: Any) -> Any:
-        """This rank's part of a tensor or list that holds as many rows from every rank."""
-        size = len(gathered) // self.accelerator.num_processes
-        start = self.accelerator.process_index * size
-        return gathered[start : start + size]
-
-    def _sum_over_ranks(self, x: Tensor) -> Tensor:
-        return self.accelerator.reduce(x, "sum")
+        self.add_callback(self.interrupts)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         with adding_gradients_in_place():
             return super().training_step(*args, **kwargs)
 
 
-def _fingerprint(model: Any) -> str | None:
-    """Tells apart frozen bases, which a checkpoint does not hold, by the signs of some of their embeddings.
+class BaseTrainer(Bridge):
+    def train(
+        self, resume_from_checkpoint: str | Path | bool | None = None, *args: object, **kwargs: object
+    ) -> TrainOutput:
+        if self.args.max_steps == 0 or (self.args.max_steps < 0 and self.args.num_train_epochs <= 0):
+            raise ValueError("With `max_steps` or `num_train_epochs` at 0, there is nothing to train.")
+        with self.new_run(resume_from_checkpoint) as checkpoint, self.interrupts.saving():
+            return super().train(checkpoint, *args, **kwargs)
 
-    Signs survive the rounding of a base that is loaded in another precision.
-    """
-    table = model.get_input_embeddings().weight
-    if table.requires_grad or table.is_meta or table.dim() < 2:
-        return None
-    return xxhash.xxh3_64(table[:64].signbit().cpu().numpy().tobytes()).hexdigest()
+    @contextmanager
+    def new_run(self, resume_from_checkpoint: str | Path | bool | None) -> Iterator[str | None]:
+        """Check and hold the output folder. Gives the checkpoint to resume from."""
+        checkpoint = self.checkpoints.find(resume_from_checkpoint, reads_data=self.train_dataset is not None)
+        folder, self.checkpoints.last_step = RunFolder(self.args.output_dir), None
+        with folder.locked() if self.args.should_save else nullcontext():
+            self.outputs.begin(folder, checkpoint, [x for model in self.checkpoints.models for x in model.modules()])
+            if checkpoint and not self.is_optimizer_given:
+                self.optimizer: Any = None  # one from an earlier call has that time's settings
+            yield None if checkpoint is None else str(checkpoint)
 
+    def save_last_step(self) -> None:
+        self.model.zero_grad()
+        if self.checkpoints.last_step != self.state.global_step:
+            self.save_checkpoint()
+            self.callback_handler.on_save(self.args, self.state, self.control)
+        self.outputs.wait_for_push()
+        if self.accelerator.is_main_process:
+            tqdm.write(f"Saved step {self.state.global_step}. `resume_from_checkpoint` goes on from it.")
 
-def prepare_layers(model: Any, trainer: Any) -> None:
-    # Sharding engines gather weights around the calls of a model's own modules.
-    can_go_round = is_fast(model) and not trainer.is_sharded
-    speed_up(model, on_cpu=trainer.args.use_cpu and can_go_round)
-    if can_go_round:
-        fuse_llama_layers(model)
+    def save_state(self) -> None:
+        self.outputs.prepare_for_results(self.state.global_step)
+        super().save_state()
+
+    def save_metrics(self, *args: object, **kwargs: object) -> None:
+        self.outputs.prepare_for_results(self.state.global_step)
+        super().save_metrics(*args, **kwargs)
+
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
+        if self.is_world_process_zero():
+            self.outputs.folder.write_card(self._card(*args, **kwargs))
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: object,
+    ) -> CommitInfo | Future | None:
+        """Save the model, and upload it with its card. `card` goes to `create_model_card`."""
+        if not self._save_for_push():
+            return None
+        if self.hub_model_id is None:
+            self.init_hf_repo(token=token, private=private)
+        message = commit_message or "End of training"
+        return self.outputs.upload(self.hub_model_id, self._hub_card(**card), {}, message, blocking, token, revision)
+
+    def push_checkpoint(self, checkpoint: Path) -> None:
+        args = self.args
+        (is_busy,) = broadcast_object_list([self.outputs.is_pushing and not args.hub_always_push])
+        if is_busy or args.hub_strategy == "end" or not self._save_for_push():
+            return
+        prefix = {"checkpoint": "last-checkpoint/", "all_checkpoints": f"{checkpoint.name}/"}.get(args.hub_strategy)
+        extra = hub.publishable(checkpoint, files_in(checkpoint), prefix) if prefix else {}
+        waits = bool(prefix and args.save_total_limit)  # or rotation may delete a checkpoint while it is on its way
+        message = f"Training in progress, step {self.state.global_step}"
+        self.outputs.upload(self.hub_model_id, self._hub_card(), extra, message, waits, None, None)
+
+    def _save_for_push(self) -> bool:
+        """Save first, so that a failed push loses nothing. Returns whether this process is the one to upload."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.outputs.save(self.write_model, self.state.global_step)
+        return self.is_world_process_zero()
+
+    def _hub_card(self, tags: object = None, **card: object) -> str:
+        tags = [*as_list(tags), *as_list(getattr(self.model, "model_tags", None))]
+        return self._card(**{"model_name": self.hub_model_id.split("/")[-1]} | card, tags=tags)
+
+    def _card(self, *args: object, **kwargs: object) -> str:
+        has_critic = getattr(self.args, "critic", "none") != "none"
+        return with_settings(self.trl_card(*args, **kwargs), self.args, self.state.global_step, has_critic)

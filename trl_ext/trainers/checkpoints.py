@@ -1,97 +1,104 @@
 """Checkpoints that are either whole or absent, and resuming from them."""
 
 import shutil
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
-from transformers import TrainerState
+import xxhash
+from accelerate import PartialState
+from torch import nn
+from transformers import TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint, rotate_checkpoints
 
+from ..models.backbone import Model
+from ..models.engine import Engine
 from ..models.loading import restore_weights
-from ..overrides import replaced
+from ..ranks import raise_together
 from ..run_folder import RunFolder
-from . import schedules
-from .interrupts import Interruptible
+from ..stateful import Plain, SavedModel, Stateful
 from .manifest import Manifest, settings_to_compare
-from .outputs import Outputs
 
 
-class WholeCheckpoints(Interruptible, Outputs):
-    """Writes a checkpoint aside and renames it into place, with a manifest by which a resume checks it.
+class SavedPolicy(SavedModel):
+    """The model in training, which `Trainer` saves."""
 
-    Subclasses add to a checkpoint through `_identity`, `_save_state` and `_load_state`.
-    """
+    def __init__(self, model: Model, method: str, engine: Engine) -> None:
+        self.model, self.method, self.engine = model, method, engine
+        # A checkpoint does not hold a frozen base. The signs of its embeddings survive loading in another precision.
+        table = model.get_input_embeddings().weight
+        is_unknown = engine.is_sharded or table.requires_grad or table.is_meta or table.dim() < 2
+        self._base = None if is_unknown else xxhash.xxh3_64_hexdigest(table[:64].signbit().cpu().numpy().tobytes())
 
-    _resumed: Manifest
-
-    def _identity(self) -> dict[str, Any]:
-        """What a run must have in common with a checkpoint to resume from it."""
-        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+    def identity(self) -> Plain:
+        trained = (weight for weight in self.model.parameters() if weight.requires_grad)
         return {
-            "trainer": self._name,
-            "engine": "FSDP" if self.is_fsdp_enabled else "DeepSpeed" if self.is_deepspeed_enabled else "plain",
+            "trainer": self.method,
+            "engine": "FSDP" if self.engine.is_fsdp else "DeepSpeed" if self.engine.is_deepspeed else "plain",
             "architecture": self.model.config.model_type,
-            "trained parameters": sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in trained),
-            "base model": self.base_fingerprint,
+            "trained parameters": sum(getattr(weight, "ds_numel", weight.numel()) for weight in trained),
+            "base model": self._base,
         }
 
-    def _save_state(self, folder: Path) -> dict[str, Any]:
-        """Write files into `folder`, and return plain values for the manifest. Every rank calls this."""
-        return {}
+    def modules(self) -> Sequence[nn.Module]:
+        return [self.model]
 
-    def _load_state(self, folder: Path, state: dict[str, Any]) -> None:
-        """Take back what `_save_state` wrote and returned."""
+    def load_weights(self, folder: Path) -> None:
+        restore_weights(self.model, str(folder))
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        run, staging, name = self.folder.path, self.folder.staging, _name(self.state.global_step)
-        if self.args.should_save:
-            self.folder.prepare_to_save(self.state.global_step)
-        self.accelerator.wait_for_everyone()
-        (staging / name).mkdir(parents=True, exist_ok=True)
+
+class Checkpoints:
+    """Writes a checkpoint aside and renames it into place, with a manifest by which a resume checks it.
+
+    Attributes:
+        parts, other_models: What a checkpoint holds beside the `policy` and `Trainer`'s own files.
+        last_step: That of the last checkpoint of the present run.
+    """
+
+    def __init__(self, args: TrainingArguments, policy: SavedModel) -> None:
+        self.args, self.policy = args, policy
+        self.parts: list[Stateful] = []
+        self.other_models: list[SavedModel] = []
+        self.last_step: int | None = None
+
+    @property
+    def models(self) -> list[SavedModel]:
+        return [self.policy, *self.other_models]
+
+    def write(self, folder: RunFolder, state: TrainerState, write_own: Callable[[Path], None]) -> Path:
+        """`write_own(parent)` writes `Trainer`'s checkpoint of this step into a folder."""
+        args, wait = self.args, PartialState().wait_for_everyone
+        staged, final = folder.staging / _name(state.global_step), folder.path / _name(state.global_step)
+        parts = [] if args.save_only_model else self.parts
+        if args.should_save:
+            folder.prepare_to_save(state.global_step)
+        wait()
+        staged.mkdir(parents=True, exist_ok=True)
         try:
-            with replaced(self, _get_output_dir=lambda trial: str(staging)), replaced(self.args, push_to_hub=False):
-                super()._save_checkpoint(model, trial)
-            state = {} if self.args.save_only_model else self._save_state(staging / name)
+            write_own(folder.staging)
+            for part in parts:
+                part.save(staged)
         except BaseException:
-            shutil.rmtree(staging, ignore_errors=True)  # or it would keep a full disk full
+            shutil.rmtree(folder.staging, ignore_errors=True)  # or it would keep a full disk full
             raise
-        if self.state.best_model_checkpoint == str(staging / name):
-            self.state.best_model_checkpoint = str(run / name)
-        self.accelerator.wait_for_everyone()
+        if state.best_model_checkpoint == str(staged):
+            state.best_model_checkpoint = str(final)
+        wait()
 
-        if self.args.should_save:
-            self.state.save_to_json(str(staging / name / TRAINER_STATE_NAME))
-            self._write_manifest(staging / name, state)
-            if (run / name).exists():
-                (run / name).rename(staging / "replaced")
-            (staging / name).rename(run / name)
-            shutil.rmtree(staging)
-            rotate_checkpoints(str(run), self.args.save_total_limit, self.state.best_model_checkpoint, use_mtime=True)
-        self.accelerator.wait_for_everyone()
-        self._last_saved_step = self.state.global_step
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(run / name))
+        if args.should_save:
+            state.save_to_json(str(staged / TRAINER_STATE_NAME))
+            values = {name: value for part in parts for name, value in part.state().items()}
+            Manifest(self._identity(), values, settings_to_compare(args, args.world_size)).write(staged)
+            if final.exists():
+                final.rename(folder.staging / "replaced")
+            staged.rename(final)
+            shutil.rmtree(folder.staging)
+            rotate_checkpoints(str(folder.path), args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+        wait()
+        self.last_step = state.global_step
+        return final
 
-    def _write_manifest(self, folder: Path, state: dict[str, Any]) -> None:
-        Manifest(self._identity(), state, settings_to_compare(self.args, self.args.world_size)).write(folder)
-
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if self.args.max_steps == 0 or (self.args.max_steps < 0 and self.args.num_train_epochs <= 0):
-            raise ValueError("With `max_steps` or `num_train_epochs` at 0, there is nothing to train.")
-        checkpoint, folder = self._checked(resume_from_checkpoint), RunFolder(self.args.output_dir)
-        with folder.locked() if self.args.should_save else nullcontext():
-            self.folder = folder
-            if self.args.should_save and checkpoint and folder.is_at(checkpoint.resolve().parent):
-                folder.take_over(TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME)).global_step)
-            if self.args.should_save:
-                self._check_folder()
-            if checkpoint and not self.is_optimizer_given:
-                self.optimizer: Any = None  # one from an earlier call has the settings of that time
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
-
-    def _checked(self, checkpoint: Any) -> Path | None:
+    def find(self, checkpoint: str | Path | bool | None, reads_data: bool) -> Path | None:
         """The folder that `resume_from_checkpoint` means, once it is known to fit this run."""
         if not checkpoint:
             return None
@@ -99,45 +106,32 @@ class WholeCheckpoints(Interruptible, Outputs):
             checkpoint = Path(self.args.output_dir).is_dir() and get_last_checkpoint(self.args.output_dir)
             if not checkpoint:
                 raise ValueError(f"{self.args.output_dir} has no checkpoint to resume from.")
-        self._resumed = manifest = Manifest.read(folder := Path(checkpoint))
+        manifest, errors = Manifest.read(folder := Path(str(checkpoint))), list[Exception]()
         manifest.check_identity(folder, self._identity())
-        manifest.check_files(folder)
-        manifest.check_settings(folder, self.args, reads_data=self.train_dataset is not None)
+        try:
+            if self.args.should_save:  # one reader for each disk
+                manifest.check_files(folder)
+        except ValueError as error:
+            errors.append(error)
+        raise_together(errors, "The check of the checkpoint")
+        manifest.check_settings(folder, self.args, reads_data)
         return folder
 
-    def _run_epoch(self, **loop: Any) -> None:
-        if self.state.global_step < self.state.max_steps:  # or a finished run would take one more step when resumed
-            super()._run_epoch(**loop)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self.is_fsdp_enabled:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
-            self._restore_policy(resume_from_checkpoint)
-
-    def _restore_policy(self, checkpoint: str) -> None:
-        restore_weights(self.model, checkpoint)
-
-    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        scheduler = super().create_scheduler(*args, **kwargs)
-        self._optimizer_settings = schedules.settings_of(scheduler)  # before any engine loads a checkpoint's
-        return scheduler
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        schedules.restore_settings(self.lr_scheduler, self._optimizer_settings)
-        self.state.compute_steps(self.args, self.state.max_steps)
+    def restore(self, folder: Path, state: TrainerState) -> None:
+        """All but the policy and `Trainer`'s own files."""
+        state.compute_steps(self.args, state.max_steps)
         # The run may have moved since it noted its best checkpoint, and another may have that path now.
-        best = Path(checkpoint).with_name(_name(self.state.best_global_step))
-        self.state.best_model_checkpoint = str(best) if best.is_dir() else None
-        if self._resumed.state:
-            self._load_state(Path(checkpoint), self._resumed.state)
+        best = folder.with_name(_name(state.best_global_step))
+        state.best_model_checkpoint = str(best) if best.is_dir() else None
+        for model in self.other_models:
+            model.load_weights(folder)
+        manifest = Manifest.read(folder)
+        for part in self.parts if manifest.state else ():
+            part.load(folder)
+            part.restore(manifest.settings | manifest.state)
 
-    def _load_best_model(self) -> None:
-        if self.is_sharded:
-            super()._load_best_model()
-        else:
-            self._restore_policy(self.state.best_model_checkpoint)
+    def _identity(self) -> Plain:
+        return {name: value for model in self.models for name, value in model.identity().items()}
 
 
 def _name(step: int | None) -> str:

@@ -1,15 +1,22 @@
-"""GRPO on PPO's fast path."""
+"""GRPO: sample a group for each prompt -> score -> compare within the group -> clipped updates."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
+from trl.trainer.utils import nanstd
 
 from ..advantages import group_advantages
 from ..losses.kl import MAX_LOG_RATIO
-from ..rl.batch import Batch
+from ..ranks import own_rows
+from ..rl.custom import checked_like
+from ..rl.judge import Scores
+from ..rl.rollout import Rollout, Sample
+from ..rl.scorer import Scored
 from .arguments import default_args
-from .custom import checked_like
+from .companions import ModelSource
 from .grpo_config import GRPOConfig
 from .online import OnlineTrainer
 
@@ -23,12 +30,12 @@ class GRPOTrainer(OnlineTrainer):
         **kwargs: `ref_model`, `policy_loss_func` and `eval_metrics`, as in `OnlineTrainer`.
     """
 
-    _tag_names = ["trl", "trl-ext", "grpo"]  # noqa: RUF012
+    has_token_advantages = False
 
     def __init__(
         self,
-        model: Any,
-        reward_funcs: Any = None,
+        model: ModelSource,
+        reward_funcs: object = None,
         args: GRPOConfig | None = None,
         *rest: Any,
         advantage_func: Callable[[Tensor], Tensor] | None = None,
@@ -40,29 +47,31 @@ class GRPOTrainer(OnlineTrainer):
         super().__init__(model, reward_funcs, args, *rest, **kwargs)
         self.advantage_func = advantage_func
 
-    def _generate_and_score_completions(self, inputs: Any) -> Batch:
-        batch = super()._generate_and_score_completions(inputs)
-        if self.args.multi_objective_aggregation == "sum_then_normalize":
-            batch["advantages"] = self._with_demo_advantage(self._own_rows(self._group_advantages()), batch)
-        self._note_advantages(batch)
-        return batch
+    def make_rollout(self, samples: list[Sample], learns: bool) -> Rollout:
+        rollout, scores = self.judge.score(samples, learns)  # with the EOS penalty, normalised and clipped
+        rollout = self.with_logps(rollout, needs_old=self.plan.moves_within_rollout)
+        size = self.num_generations if learns else self.num_generations_eval
+        pools = (
+            scores.totals.double().view(1, -1)
+            if self.scale_rewards == "batch"
+            else scores.totals.double().view(-1, size)
+        )
+        is_flat = nanstd(pools, dim=1) < 1e-8 if pools.size(1) > 1 else pools.new_ones(1)
+        self.metrics.note("frac_reward_zero_std", is_flat.float().mean())
+        return self.with_advantages(rollout, own_rows(self._advantages(scores, size)))
 
-    def _group_advantages(self) -> Tensor:
-        size = self.num_generations if self.model.training else self.num_generations_eval
-        if self.advantage_func is None:
-            return group_advantages(self._scores, size, self.scale_rewards)
-        groups = self._scores.view(-1, size)
-        return checked_like(self.advantage_func(groups), ~groups.isnan(), "advantage_func").flatten()
+    def _advantages(self, scores: Scores, size: int) -> Tensor:
+        """For the rows of all ranks, since a group of `size` may lie on several."""
+        if self.advantage_func:
+            groups = scores.scaled.scores.view(-1, size)
+            return checked_like(self.advantage_func(groups), ~groups.isnan(), "advantage_func").flatten()
+        if self.multi_objective_aggregation == "sum_then_normalize":
+            return group_advantages(scores.scaled.scores, size, self.scale_rewards)
+        each = torch.stack([group_advantages(column, size, "group") for column in scores.by_function.T], dim=1)
+        summed = (each @ scores.weights).masked_fill(scores.totals.isnan(), torch.nan)
+        return group_advantages(summed, len(summed), "batch")
 
-    def _compute_loss(self, model: Any, inputs: Batch) -> Tensor:
-        inputs = dict(inputs)
-
-        def watched(**model_inputs: Any) -> Any:
-            output = model(**model_inputs)
-            if (reference := inputs.get("ref_per_token_logps")) is not None:
-                # TRL takes exp(reference - policy) after this call, and that must not overflow.
-                logps = output.log_probs.detach()[:, -reference.size(1) :]
-                inputs["ref_per_token_logps"] = reference.minimum(logps + MAX_LOG_RATIO)
-            return output
-
-        return super()._compute_loss(watched, inputs)
+    def loss(self, part: Rollout, scored: Scored) -> Tensor:
+        if part.ref_logps is not None:  # TRL takes exp(reference - policy), and that must not overflow
+            part = replace(part, ref_logps=part.ref_logps.minimum(scored.logps.detach() + MAX_LOG_RATIO))
+        return self.policy_loss(part, scored, self.beta)

@@ -1,100 +1,66 @@
 """A signal or an error ends a run with a checkpoint of its last whole step."""
 
 import random
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
-from tqdm import tqdm
-from transformers import Trainer, TrainerCallback
+from accelerate.utils import gather
+from transformers import TrainerCallback
 
+from ..ranks import is_on_every_rank
+from ..stateful import Stateful
 from .signals import HeldSignal, held_signals, stop
 
-_ON_EVERY_RANK = "is_on_every_rank"
 
-
-def on_every_rank(error: Exception) -> Exception:
-    """Mark an `error` that all ranks raise at the same point. After any other they could not save together."""
-    setattr(error, _ON_EVERY_RANK, True)
-    return error
-
-
-def raise_together(errors: list[Exception]) -> None:
-    """If a reward function has left `errors` on any rank, raise on all of them."""
-    for rank, texts in enumerate(gather_object([list(map(repr, errors))])):
-        if texts:
-            failed = RuntimeError(f"A reward function failed on rank {rank}: {texts[0]}")
-            raise on_every_rank(errors[0] if errors else failed)
-
-
-class _LastWholeStep(TrainerCallback):
+class Interrupts(TrainerCallback):
     """Holds the way back to the end of the last step, except while the optimiser is moving the weights."""
 
-    rewind: Callable[[], None] | None = None
+    def __init__(self, parts: list[Stateful], device: torch.device, save: Callable[[], None]) -> None:
+        self._parts, self._device, self._save = parts, device, save
+        self._signal = HeldSignal()
+        self._way_back: list[Callable[[], object]] = []
 
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        self.rewind = None
-
-
-class Interruptible(Trainer):
-    _held = HeldSignal()
-    _last_saved_step: int | None = None
-    _last_whole_step = _LastWholeStep()
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._last_saved_step, self._last_whole_step = None, _LastWholeStep()
-        self.add_callback(self._last_whole_step)
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around a whole run."""
+        self._way_back = []
         try:
-            with held_signals() as self._held:
+            with held_signals() as self._signal:
                 try:
-                    return super().train(*args, **kwargs)
+                    yield
                 except Exception as error:
                     self._save_after(error)
                     raise
         finally:
-            self.remove_callback(self._last_whole_step)
-            self._held = HeldSignal()
+            self._signal, self._way_back = HeldSignal(), []
 
-    def _bookmark(self) -> Callable[[], None]:
-        """A function that brings back the present state of all that a step changes before it moves the weights."""
-        device = self.accelerator.device
-        generators: list[Any] = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state())]
-        for library in {torch} if device.type == "cpu" else {torch, torch.get_device_module(device)}:
-            generators.append((library.set_rng_state, library.get_rng_state()))
-
-        def rewind() -> None:
-            for restore, state in generators:
-                restore(state)
-            self.model.zero_grad()
-
-        return rewind
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        self._last_whole_step.rewind = self._bookmark()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        number = self._held.number
-        if self.accelerator.num_processes > 1:  # a signal may reach one rank alone
-            number = int(self.accelerator.gather(torch.tensor(number, device=self.accelerator.device)).max())
-        if number:
-            self._save_last_step()
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Around logging, evaluating and saving."""
+        self._way_back = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+        ]
+        for library in {torch} if self._device.type == "cpu" else {torch, torch.get_device_module(self._device)}:
+            self._way_back.append(partial(library.set_rng_state, library.get_rng_state()))
+        self._way_back += [part.bookmark() for part in self._parts]
+        yield
+        # A signal may reach one rank alone.
+        if number := int(gather(torch.tensor(self._signal.number, device=self._device)).max()):
+            self._save()
             stop(number)
 
-    def _save_after(self, error: Exception) -> None:
-        rewind = self._last_whole_step.rewind
-        if not rewind or (self.accelerator.num_processes > 1 and not hasattr(error, _ON_EVERY_RANK)):
-            return
-        try:
-            rewind()
-            self._save_last_step()
-        except Exception as failure:  # the first error is the one to show
-            error.add_note(f"Step {self.state.global_step} could not be saved: {failure!r}")
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        self._way_back = []
 
-    def _save_last_step(self) -> None:
-        if self._last_saved_step != self.state.global_step:
-            self._save_checkpoint(self.model_wrapped, None)
-            self.callback_handler.on_save(self.args, self.state, self.control)
-        self._finish_current_push()
-        if self.accelerator.is_main_process:
-            tqdm.write(f"Saved step {self.state.global_step}. `resume_from_checkpoint` goes on from it.")
+    def _save_after(self, error: Exception) -> None:
+        if self._way_back and is_on_every_rank(error):
+            try:
+                for rewind in self._way_back:
+                    rewind()
+                self._save()
+            except Exception as failure:  # the first error is the one to show
+                error.add_note(f"The last step could not be saved: {failure!r}")

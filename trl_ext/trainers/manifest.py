@@ -5,14 +5,16 @@ import json
 import pickle
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import torch
 import xxhash
+from transformers import TrainingArguments
 
 from ..files import files_in
 from ..hub import is_private
-from .schedules import follows_metric
+from ..rl.schedules import follows_metric
+from ..stateful import Plain
 
 FORMAT_VERSION = 1
 MANIFEST = "trl_ext_checkpoint.json"
@@ -28,7 +30,7 @@ _SCHEDULES = (*_RATES, *(f"value_{name}" for name in _RATES))
 _OTHERS = ("optim", "temperature", "beta", "entropy_coef", "gradient_accumulation_steps")
 
 
-def settings_to_compare(args: Any, processes: int) -> dict[str, Any]:
+def settings_to_compare(args: TrainingArguments, processes: int) -> Plain:
     names = [name for name in (*_ORDER, *_SCHEDULES, *_OTHERS) if hasattr(args, name)]
     values = {name: getattr(value := getattr(args, name), "value", value) for name in names}
     values["optim"] = values["optim"].removesuffix("_fused")
@@ -45,9 +47,9 @@ class Manifest:
         files, checksums: Each file's size, and the XXH3 hash of the binary ones.
     """
 
-    identity: dict[str, Any]
-    state: dict[str, Any]
-    settings: dict[str, Any] = field(default_factory=dict)
+    identity: Plain
+    state: Plain
+    settings: Plain = field(default_factory=dict)
     files: dict[str, int] = field(default_factory=dict)
     checksums: dict[str, str] = field(default_factory=dict)
 
@@ -73,7 +75,7 @@ class Manifest:
             manifest.state["reward_scale"] = {"scores": rollouts, "totals": rollouts}
         return manifest
 
-    def check_identity(self, folder: Path, identity: dict[str, Any]) -> None:
+    def check_identity(self, folder: Path, identity: Plain) -> None:
         for name, ours in identity.items():
             if (theirs := self.identity.get(name, ours)) != ours:
                 raise ValueError(f"{folder} is from another run: its {name} is {theirs!r}, and ours is {ours!r}.")
@@ -86,7 +88,7 @@ class Manifest:
             if _checksum(folder / name) != checksum:
                 raise ValueError(f"{folder} is damaged: {name} has changed. Resume from an earlier one.")
 
-    def check_settings(self, folder: Path, args: Any, reads_data: bool) -> None:
+    def check_settings(self, folder: Path, args: TrainingArguments, reads_data: bool) -> None:
         """Refuse a change to any setting that the saved state is bound to. Every other change takes effect."""
         ours, theirs = settings_to_compare(args, args.world_size), self.settings
         kinds = [side.get(f"{prefix}lr_scheduler_type") for side in (ours, theirs) for prefix in ("", "value_")]
@@ -119,11 +121,11 @@ def _checksum(path: Path) -> str:
 class _Inert:
     """Takes the place of every class in a pickle, so that none of their code runs."""
 
-    def __init__(self, value: Any = None, *rest: Any) -> None:
+    def __init__(self, value: object = None, *rest: object) -> None:
         self.value = value  # an enumeration's
 
 
-def _pickled_settings(folder: Path) -> dict[str, Any]:
+def _pickled_settings(folder: Path) -> Plain:
     path = folder / "training_args.bin"
     try:
         classes = torch.serialization.get_unsafe_globals_in_checkpoint(path)

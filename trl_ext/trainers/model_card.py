@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import fields
-from typing import Any
+
+from transformers import TrainingArguments
 
 from ..run_folder import CARD_MARK
 from .config import is_ours
@@ -16,7 +17,7 @@ _INHERITED = """
 _NEXT_HEADING = "### Framework versions"
 
 
-def with_settings(card: str, args: Any, steps: int, has_critic: bool) -> str:
+def with_settings(card: str, args: TrainingArguments, steps: int, has_critic: bool) -> str:
     names = [entry.name for entry in fields(args) if is_ours(entry) or entry.name in _INHERITED]
     values = args.to_dict()
     settings = {name: values[name] for name in sorted(names) if values[name] is not None}

@@ -5,13 +5,12 @@ from math import inf
 
 import trl
 
+from .bridge import parse_as_dicts
 from .config import BaseConfig, setting
 
 
 @dataclass
 class OnlineConfig(BaseConfig, trl.GRPOConfig):
-    _VALID_DICT_FIELDS = [*trl.GRPOConfig._VALID_DICT_FIELDS, "ray_producer_resources"]  # noqa: RUF012
-
     missing_eos_penalty: float | None = setting(
         None, "Taken off the score of a completion that no stop token ended.", bounds=(0, inf)
     )
@@ -91,3 +90,6 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
                 "`label_smoothing_factor` has no effect on a policy-gradient loss.": self.label_smoothing_factor,
             }
         )
+
+
+parse_as_dicts(OnlineConfig, "ray_producer_resources")

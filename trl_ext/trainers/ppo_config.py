@@ -1,27 +1,20 @@
 """The settings of `PPOTrainer`."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 from ..losses.kl import KL_ESTIMATORS
+from ..rl.critics import CRITICS
+from ..rl.schedules import follows_metric
+from .bridge import checked_as_groups, parse_as_dicts
 from .config import setting
 from .online_config import OnlineConfig
-from .schedules import follows_metric
-
-
-class _AnyGroupSize(int):
-    """Passes TRL's check that a group has two samples, which only a group baseline needs."""
-
-    def __lt__(self, other: int) -> bool:
-        return False
 
 
 @dataclass
 class PPOConfig(OnlineConfig):
     """`trl.GRPOConfig` with PPO's defaults and the settings of a critic. Each field's `help` describes it."""
-
-    _VALID_DICT_FIELDS = [*OnlineConfig._VALID_DICT_FIELDS, "value_lr_scheduler_kwargs"]  # noqa: RUF012
 
     # TRL's settings, with other defaults
     learning_rate: float = setting(1e-5, "The policy's peak learning rate.")
@@ -40,7 +33,7 @@ class PPOConfig(OnlineConfig):
     critic: str = setting(
         "separate",
         "A 'separate' model, a head 'shared' with the policy's backbone, or 'none': the score is the advantage.",
-        allowed=("separate", "shared", "none"),
+        allowed=CRITICS,
     )
     gamma: float = setting(1.0, "Discount for each token.", bounds=(0, 1))
     lam: float = setting(1.0, "GAE's lambda. Below 1 it relies on the critic to carry a score back.", bounds=(0, 1))
@@ -85,12 +78,11 @@ class PPOConfig(OnlineConfig):
         return 2 if self.critic == "separate" else 1
 
     def __post_init__(self) -> None:
-        self.num_generations = _AnyGroupSize(self.num_generations)
-        super().__post_init__()
-        self.num_generations = int(self.num_generations)
+        with checked_as_groups(self) if self.num_generations == 1 else nullcontext():
+            super().__post_init__()
         self._refuse(self._conflicts())
 
-    def _conflicts(self) -> dict[str, Any]:
+    def _conflicts(self) -> dict[str, object]:
         value_settings = [name for name in vars(self) if name.startswith("value_")]
         need_critic = self.changed("lam", "bootstrap_truncated", "vf_coef", "cliprange_value", *value_settings)
         need_critic += self.changed("adaptive_lam_alpha", "critic_warmup_steps")
@@ -121,3 +113,6 @@ class PPOConfig(OnlineConfig):
             ),
             "PPO does not support fp16's loss scaling. Use bf16, or neither.": self.mixed_precision == "fp16",
         }
+
+
+parse_as_dicts(PPOConfig, "value_lr_scheduler_kwargs")

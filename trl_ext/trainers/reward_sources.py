@@ -1,26 +1,29 @@
 """From what a trainer is given as `reward_funcs` to the functions that it calls."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
+from transformers import TrainingArguments
 
 from ..data.cells import Rows, place_of
+from ..data.prompts import Prompt, rows_to_check
+from ..data.template import Template
+from ..ranks import raise_together
 from ..rewards import ModelReward, ThinkAnswerReward, think_answer_format
+from ..rewards.checks import checked
 from ..rewards.reasoning import CHOICE_COLUMNS
 from ..rewards.text import column
-from .opening import loading_options
-from .prompts import rows_to_check
+from ..rl.custom import as_list
+from ..rl.rollout import Reward
+from .companions import loading_options
 
+RewardFunc = Callable[..., object]
 _MODELS = str | Path | nn.Module
 
 
-def as_list(sources: Any) -> list[Any]:
-    return [] if sources is None else list(sources) if isinstance(sources, list | tuple) else [sources]
-
-
-def as_functions(reward_funcs: Any, tokenizers: Any, args: Any) -> list[Any]:
+def as_functions(reward_funcs: object, tokenizers: object, args: TrainingArguments) -> list[RewardFunc]:
     """The reward sources as a new list, in which each model or id has become a `ModelReward`."""
     sources = as_list(reward_funcs)
     if not isinstance(tokenizers, list | tuple):
@@ -39,7 +42,7 @@ def as_functions(reward_funcs: Any, tokenizers: Any, args: Any) -> list[Any]:
     ]
 
 
-def check_references(functions: list[Any], datasets: dict[str, Rows]) -> None:
+def check_references(functions: list[RewardFunc], datasets: dict[str, Rows]) -> None:
     """Stop before training on an answer that `think_answer` could not compare with."""
     for reward in (function for function in functions if isinstance(function, ThinkAnswerReward)):
         for name, dataset in datasets.items():
@@ -50,20 +53,52 @@ def check_references(functions: list[Any], datasets: dict[str, Rows]) -> None:
                 reward.right_answers(row, place_of(row, index, name))
 
 
-def with_context(function: Any, per_token: bool, trainer: Any) -> Any:
-    """`function`, given what it needs beyond TRL's arguments."""
-    if per_token:
-        return partial(function, tokenizer=trainer._tokenizer)
-    inner = function.func if isinstance(function, partial) else function
-    if not (inner is think_answer_format or isinstance(inner, ThinkAnswerReward)):
-        return function
+class RewardCalls:
+    """The reward functions for one rollout, wrapped so that what they return is checked and kept.
 
-    def with_tokens(prompts: list[Any], **kwargs: Any) -> Any:
+    Args:
+        per_token: Those of `functions` that reward each token.
+        tokenize: Gives the tokens of prompts.
+    """
+
+    def __init__(
+        self,
+        functions: list[RewardFunc],
+        names: list[str],
+        weights: list[float],
+        per_token: list[RewardFunc],
+        template: Template,
+        tokenize: Callable[[list[Prompt]], tuple[list[list[int]], object]],
+        stop_ids: list[int],
+    ) -> None:
+        self._names, self._weights = names, weights
+        self._template, self._tokenize, self._stop_ids = template, tokenize, stop_ids
+        self._returned: list[list] = [[] for _ in functions]
+        self._errors: list[Exception] = []
+        self.functions = [
+            checked(
+                self._with_context(function, function in per_token), name, function in per_token, kept, self._errors
+            )
+            for function, name, kept in zip(functions, names, self._returned, strict=True)
+        ]
+
+    def by_row(self) -> list[list[Reward]]:
+        """Each completion's rewards. Every rank must call this."""
+        raise_together(self._errors, "A reward function")
+        return [list(map(Reward, values, self._names, self._weights)) for values in zip(*self._returned, strict=True)]
+
+    def _with_context(self, function: RewardFunc, per_token: bool) -> RewardFunc:
+        """`function`, given what it needs beyond TRL's arguments."""
+        if per_token:
+            return partial(function, tokenizer=self._template.tokenizer)
+        inner = function.func if isinstance(function, partial) else function
+        reads_tags = inner is think_answer_format or isinstance(inner, ThinkAnswerReward)
+        return partial(self._with_tokens, function) if reads_tags else function
+
+    def _with_tokens(self, function: RewardFunc, /, prompts: list[Prompt], **kwargs: object) -> object:
         """TRL's text has lost the tags that are special tokens, and whatever the chat template wrote."""
         # A `rollout_func` may write chats out by itself.
-        is_templated = not isinstance(prompts[0], str) and trainer.processing_class.chat_template is not None
-        prompt_ids = trainer._tokenize_prompts(prompts)[0] if is_templated else None
-        tokens = {"tokenizer": trainer._tokenizer, "prompt_ids": prompt_ids, "stop_ids": trainer.eos_token_ids}
+        is_templated = not isinstance(prompts[0], str) and self._template.processor.chat_template is not None
+        prompt_ids = self._tokenize(prompts)[0] if is_templated else None
+        tokens = {"tokenizer": self._template.tokenizer, "prompt_ids": prompt_ids, "stop_ids": self._stop_ids}
         return function(prompts=prompts, **kwargs | tokens)
-
-    return with_tokens

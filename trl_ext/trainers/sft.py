@@ -1,23 +1,25 @@
 """Supervised fine-tuning with critical-token weights and distillation."""
 
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import trl
+from torch import Tensor, nn
+from transformers import TrainingArguments
 
+from ..data.cells import Rows
 from ..data.layouts import DIALOGUES, examples, in_trls_layout
 from ..data.lengths import fit_examples, longest_example, sized
 from ..fast.scoring import add_fast_scoring
 from ..losses.lm import IGNORED
-from ..models.backbone import Model
-from ..models.base import ModelWithValueHead
 from ..overrides import ConfigView
 from .arguments import default_args
-from .base import BaseTrainer
-from .opening import allowing_adapters, open_policy
-from .reference import frozen_companion
+from .base import Foundation
+from .bridge import allowing_adapters
+from .companions import ModelSource
+from .opening import open_policy
 from .sft_config import DEFAULT_KD_COEF, SFTConfig
 from .sft_loss import SFTLoss, critical_id
 from .supervised import SupervisedTrainer, token_limit
@@ -26,7 +28,7 @@ from .teacher import Teacher, check_head
 _PACKED_TOKENS = 1024
 
 
-class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
+class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, Foundation):
     """`trl.SFTTrainer` with the loss (1 - kd_coef) * sum(w * nll) / sum(w) + kd_coef * T^2 * KL(teacher || student).
 
     Args:
@@ -34,17 +36,17 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
             `attention_mask` to logits. It is neither trained nor saved.
     """
 
-    _tag_names = ["trl", "trl-ext", "sft"]  # noqa: RUF012
+    method = "SFT"
 
     def __init__(
         self,
-        model: Any,
-        args: Any = None,
-        data_collator: Any = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        *rest: Any,
-        teacher_model: Any = None,
+        model: ModelSource,
+        args: TrainingArguments | None = None,
+        data_collator: Callable[..., object] | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | dict[str, Rows] | None = None,
+        *rest: object,
+        teacher_model: ModelSource | Callable[..., Tensor] | None = None,
         **kwargs: Any,
     ) -> None:
         args = default_args(args, SFTConfig, model, takes_parents=True)
@@ -59,36 +61,43 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         with allowing_adapters():
             super().__init__(model, args, data_collator, train_dataset, eval_dataset, *rest, **kwargs)
         if teacher_model is not None:
-            self.check_engine("Distillation")
-        if self.has_known_engine:
+            self.engine.check("Distillation", self.model)
+        if self.engine.is_known:
             add_fast_scoring(self.model, outputs=("log_probs", "entropy", "is_top1"))
         self.sft_loss = self._our_loss(teacher_model) if args.critical_tokens or teacher_model is not None else None
 
-    def _our_loss(self, teacher: Any) -> SFTLoss:
+    def _our_loss(self, teacher: ModelSource | Callable[..., Tensor] | None) -> SFTLoss:
         args, vocab_size = self.args, self.model.config.get_text_config().vocab_size
-        ids = [critical_id(token, self._tokenizer, vocab_size) for token in args.critical_tokens or []]
+        ids = [critical_id(token, self.companions.tokenizer, vocab_size) for token in args.critical_tokens or []]
         has_other_loss = args.loss_type != "nll" or args.label_smoothing_factor or self.compute_loss_func
         if has_other_loss or self.get_cp_size() * self.get_sp_size() > 1:
             raise ValueError(
                 "`critical_tokens` and `teacher_model` cannot be combined with `loss_type='dft'`, "
                 "`label_smoothing_factor`, `compute_loss_func` or sequence parallelism."
             )
-        if isinstance(teacher, str | Path | Model | ModelWithValueHead):
-            teacher = frozen_companion(teacher, self, "teacher_model")
+        if isinstance(teacher, ModelSource):
+            teacher = self.companions.frozen(teacher, "teacher_model")
         if teacher is not None:
-            teacher = Teacher(teacher, self.is_sharded)
-            check_head(self.model, self.is_sharded)
+            teacher = Teacher(teacher, self.engine.is_sharded)
+            check_head(self.model, self.engine.is_sharded)
         kd_coef = DEFAULT_KD_COEF if args.kd_coef is None else args.kd_coef
         return SFTLoss(ids, args.critical_alpha, teacher, kd_coef, args.kd_temperature, args.kd_divergence)
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def evaluate(self, eval_dataset: object = None, *args: object, **kwargs: object) -> dict[str, float]:
         return super().evaluate(in_trls_layout(eval_dataset, "eval", self._layouts), *args, **kwargs)
 
-    def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
-    ) -> Any:
+    def prepare_dataset(
+        self,
+        prepare: Callable[..., Rows],
+        dataset: Rows,
+        processing_class: object,
+        args: SFTConfig,
+        packing: bool,
+        formatting_func: object,
+        dataset_name: str,
+    ) -> Rows:
         """TRL tokenises whole rows, we fit them to the model, and TRL packs and shuffles them."""
-        prepare, limit = super()._prepare_dataset, self._token_limit
+        limit = self._token_limit
         dataset = sized(dataset, dataset_name, ("prompt", "completion", *DIALOGUES, args.dataset_text_field))
         whole = ConfigView(args, max_length=None, shuffle_dataset=False)
         dataset = prepare(dataset, processing_class, whole, False, formatting_func, dataset_name)
@@ -102,7 +111,7 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         packed = ConfigView(args, max_length=limit if packing else None)
         return prepare(dataset, processing_class, packed, packing, None, dataset_name)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, *args: object, **kwargs: object) -> tuple:
         batches, tokens = super().get_batch_samples(*args, **kwargs)
         if self.sft_loss and tokens is not None:
             labels = [batch["labels"].to(self.args.device) for batch in batches]
@@ -110,16 +119,20 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         return batches, tokens
 
     def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+        self,
+        model: nn.Module,
+        inputs: dict[str, Tensor],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | None = None,
+    ) -> Tensor | tuple:
         if loss := self.sft_loss:
             # Without the step's count of tokens, TRL divides by those of this batch.
             weight = loss.mean_weight([inputs["labels"]]) if num_items_in_batch is None else self._step_mean_weight
-            model = partial(loss.forward, model, weight, self._mode)
+            model = partial(loss.forward, model, weight, "train" if self.model.training else "eval")  # type: ignore[assignment]
         return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
-    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.has_known_engine:
+    def prediction_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: object, **kwargs: object) -> tuple:
+        if not self.engine.is_known:
             return super().prediction_step(model, inputs, *args, **kwargs)
         if (rows := self._rows_before_filling()) is not None:
             labels = inputs["labels"]
@@ -139,7 +152,6 @@ class SFTTrainer(SupervisedTrainer, trl.SFTTrainer, BaseTrainer):
         return figures
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if self.sft_loss:
-            means = self.sft_loss.means[self._mode].pop()
-            self._metrics[self._mode].update({name: [mean] for name, mean in means.items()})
+        if self.sft_loss and self.model.training:
+            logs |= self.sft_loss.means["train"].pop()
         super().log(logs, start_time)

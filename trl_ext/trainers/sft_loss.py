@@ -16,7 +16,7 @@ from ..fast.logit_loss import RunLoss, logit_loss
 from ..fast.scoring import ScoredTokens
 from ..losses.kd import token_divergences
 from ..losses.lm import IGNORED, lm_terms, mean_weight, token_weights
-from .means import Means
+from ..metrics import Means
 from .teacher import Teacher
 
 

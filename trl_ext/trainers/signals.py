@@ -21,7 +21,7 @@ class HeldSignal:
 
     number = 0
 
-    def note(self, number: int, frame: Any) -> None:
+    def note(self, number: int, frame: object) -> None:
         if self.number == number == signal.SIGINT:
             raise KeyboardInterrupt
         self.number = number

@@ -5,17 +5,20 @@ from typing import Any
 
 import torch
 from datasets import Dataset, IterableDataset
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.cells import PLACE, Rows
 from ..data.lengths import LongRows
 from ..hardware import memory_of, tokens_that_fit
-from ..models.backbone import context_length, without_peft
-from ..overrides import ConfigView, replaced
-from .checkpoints import WholeCheckpoints
+from ..metrics import Means
+from ..models.backbone import Model, context_length, without_peft
+from .base import BaseTrainer
+from .bridge import SupervisedBridge
+from .companions import loading_options
 from .config import BaseConfig, setting
-from .means import Means
-from .opening import config_of, loading_options
+from .opening import config_of
 
 _TOKENS = ("input_ids", "labels", "prompt_ids", "chosen_ids", "rejected_ids")
 
@@ -26,7 +29,7 @@ def max_length_setting() -> Any:
     )
 
 
-def token_limit(model: Any, args: Any) -> int:
+def token_limit(model: str | Model, args: TrainingArguments) -> int:
     """The most tokens that a row may have. Only rotary positions can go on beyond those that a model was made with."""
     options = loading_options(args)
     config = config_of(model, options)
@@ -43,7 +46,7 @@ class SupervisedConfig(BaseConfig):
         super().__post_init__()
 
 
-class SupervisedTrainer(WholeCheckpoints):
+class SupervisedTrainer(BaseTrainer, SupervisedBridge):
     """Accounts for long rows, evaluates to exact means, and recomputes activations only where memory needs it.
 
     Attributes:
@@ -54,7 +57,9 @@ class SupervisedTrainer(WholeCheckpoints):
     _token_limit: int
     _eval_means: Means
 
-    def _fitted(self, fit: Callable[..., tuple[Rows, LongRows]], rows: Rows, name: str, limit: int, args: Any) -> Rows:
+    def _fitted(
+        self, fit: Callable[..., tuple[Rows, LongRows]], rows: Rows, name: str, limit: int, args: TrainingArguments
+    ) -> Rows:
         keeps_end = args.truncation_mode == "keep_end"
         rows, self.long_rows[name] = fit(rows, name, limit, keeps_end, says=args.process_index == 0)
         if isinstance(rows, IterableDataset) and name != "train" and args.world_size > 1:
@@ -62,9 +67,9 @@ class SupervisedTrainer(WholeCheckpoints):
             return Dataset.from_list([{key: row[key] for key in _TOKENS if key in row} for row in rows])
         return rows.remove_columns(PLACE) if PLACE in (rows.column_names or ()) else rows
 
-    def training_step(self, model: Any, inputs: dict[str, Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, model: nn.Module, inputs: dict[str, Tensor], *args: object, **kwargs: object) -> Tensor:
         lm = without_peft(self.model)
-        if self.args.checkpoints_when_needed and not self.is_sharded:
+        if self.args.checkpoints_when_needed and not self.engine.is_sharded:
             needed = inputs["input_ids"].numel() > tokens_that_fit(lm.config, memory_of(self.args.device) // 4)
             if needed and not lm.is_activation_checkpointing:
                 lm.activation_checkpointing_enable()
@@ -72,7 +77,7 @@ class SupervisedTrainer(WholeCheckpoints):
                 lm.activation_checkpointing_disable()
         return super().training_step(model, inputs, *args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+    def evaluation_loop(self, *args: object, metric_key_prefix: str = "eval", **kwargs: object) -> EvalLoopOutput:
         self._eval_means = Means()
         output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
         output.metrics.update({f"{metric_key_prefix}_{name}": x for name, x in self._eval_figures().items()})
@@ -90,13 +95,9 @@ class SupervisedTrainer(WholeCheckpoints):
         size = size // accelerator.num_processes if accelerator.split_batches else size
         return min(max(state.remainder - accelerator.process_index * size, 0), size)
 
-    def _measure(self, step: Callable[[], Any], weight_of: Callable[[str], Any]) -> Any:
+    def _measure(self, step: Callable[[], tuple], weight_of: Callable[[str], Tensor | float]) -> tuple:
         """Run TRL's prediction `step`, and add this rank's figures under their weights. TRL would average batches."""
-        alone = ConfigView(self.accelerator, gather=torch.atleast_1d, gather_for_metrics=torch.atleast_1d)
-        with replaced(self, accelerator=alone):
-            loss, *outputs = step()
-        logged = self._metrics["eval"]
-        figures = {name: logged.pop(name)[-1] for name in list(logged) if name != "num_tokens"}
+        (loss, *outputs), figures = self.measure_alone(step)
         for name, value in ({"loss": loss} | figures).items():
             self._eval_means.add(name, *(torch.as_tensor(x, device=loss.device) for x in (value, weight_of(name))))
         return loss, *outputs

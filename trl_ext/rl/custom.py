@@ -1,11 +1,13 @@
-"""Checks on what a user's own functions return."""
-
-from typing import Any
+"""Taking in what a user gives, and what their own functions return."""
 
 from torch import Tensor
 
 
-def checked_like(result: Any, mask: Tensor, name: str) -> Tensor:
+def as_list(given: object) -> list:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def checked_like(result: object, mask: Tensor, name: str) -> Tensor:
     """`result`, which must have the shape of `mask` and be finite under it. The rest becomes 0."""
     if not isinstance(result, Tensor) or result.shape != mask.shape:
         found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__

@@ -5,18 +5,21 @@ from itertools import islice
 from typing import Any
 
 from datasets import IterableDataset
-from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
-from trl.data_utils import prepare_multimodal_messages
+from transformers import PreTrainedTokenizerBase
 
-from ..data.cells import Rows, check_size, place_of, rows_of, user_columns
-from ..data.chats import ChatWithTools, is_prefill, template_options, with_tools
+from .cells import Rows, check_size, place_of, rows_of, user_columns
+from .chats import with_tools
+
+Row = dict[str, Any]
+Prompt = str | list[dict[str, Any]]  # text, or chat messages
+Placed = list[tuple[str, Prompt]]  # each prompt after where it is from
 
 # The rest of a stream is checked as it is sampled.
 _STREAMED_ROWS_CHECKED = 256
 _ROWS_AT_ONCE = 1000
 
 
-def named_datasets(train_dataset: Any, eval_dataset: Any) -> dict[str, Rows]:
+def named_datasets(train_dataset: object, eval_dataset: object) -> dict[str, Rows]:
     splits = eval_dataset if isinstance(eval_dataset, dict) else {"evaluation": eval_dataset}
     named = {"training": train_dataset, **splits}
     return {name: data for name, data in named.items() if isinstance(data, Rows)}
@@ -34,7 +37,7 @@ def check_prompts(dataset: Rows, name: str) -> None:
     check_prompt_list(_placed_prompts(dataset, name))
 
 
-def numbered(prompts: Iterable[Any], where: str) -> list[tuple[str, Any]]:
+def numbered(prompts: Iterable[Prompt], where: str) -> Placed:
     return [(f"Row {row} of {where}", prompt) for row, prompt in enumerate(prompts)]
 
 
@@ -52,7 +55,7 @@ def check_prompt_list(placed_prompts: Iterable[tuple[str, Any]]) -> None:
         check_size(prompt, place)
 
 
-def check_chat_template(dataset: Rows, name: str, load_tokenizer: Callable[[], Any]) -> None:
+def check_chat_template(dataset: Rows, name: str, load_tokenizer: Callable[[], PreTrainedTokenizerBase]) -> None:
     place, prompt = next(_placed_prompts(dataset, name))
     if not isinstance(prompt, str) and load_tokenizer().chat_template is None:
         raise ValueError(
@@ -61,52 +64,44 @@ def check_chat_template(dataset: Rows, name: str, load_tokenizer: Callable[[], A
         )
 
 
-def check_lengths(dataset: Rows, name: str, check: Callable[[list[Any], list[str]], Any]) -> None:
-    """Call `check(prompts, places)` on the dataset's prompts, a batch at a time."""
+def check_room(placed: Placed, prompt_ids: list[list[int]], positions: int, new_tokens: int) -> None:
+    for (place, prompt), ids in zip(placed, prompt_ids, strict=True):
+        if not 0 < len(ids) <= positions - new_tokens:
+            raise ValueError(
+                f"{place} ({prompt!r:.80}) has {len(ids)} tokens. It needs at least one, and must leave room for "
+                f"`max_completion_length` ({new_tokens}) in the model's {positions} positions. Change or remove the "
+                "row, or lower that setting."
+            )
+
+
+def prompt_batches(dataset: Rows, name: str) -> Iterator[Placed]:
     placed = _placed_prompts(dataset, name)
     while batch := list(islice(placed, _ROWS_AT_ONCE)):
-        check([prompt for _, prompt in batch], [place for place, _ in batch])
+        yield batch
 
 
-def carrying_tools(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def carrying_tools(rows: list[Row]) -> list[Row]:
     """A rollout's rows, in which each chat carries its row's `tools`."""
     return [row | {"prompt": with_tools(row)} if row.keys() >= {"prompt", "tools"} else row for row in rows]
 
 
-def own_prompt_ids(prompt: Any, trainer: Any) -> list[int] | None:
-    """The tokens of a prefill or of a chat with its row's tools, or `None` for a prompt that TRL writes rightly."""
-    if trainer.environment_factories or not (is_prefill(prompt) or isinstance(prompt, ChatWithTools)):
-        return None
-    # The trainer's own tools are those that it can call.
-    options = (
-        trainer.chat_template_kwargs | template_options(prompt) | ({"tools": trainer.tools} if trainer.tools else {})
-    )
-    chat = prepare_multimodal_messages(prompt) if trainer._is_vlm else prompt
-    return trainer.processing_class.apply_chat_template(
-        [chat], chat_template=trainer.chat_template, tokenize=True, return_dict=True, return_tensors=None, **options
-    )["input_ids"][0]
+def endless(stream: IterableDataset, shuffles: bool, seed: int) -> IterableDataset:
+    """A stream that never ends has no epochs, whose length a resumed run could not know."""
+    return (stream.shuffle(seed=seed) if shuffles else stream).repeat(None)
 
 
-def end_of_turn_id(trainer: Any) -> int | None:
-    """The token that ends a turn, if the prompts are chats. TRL judges that by any one of several columns."""
-    prompt = trainer.train_dataset is not None and next(iter(trainer.train_dataset)).get("prompt")
-    if not isinstance(prompt, list) or not (trainer.chat_template or trainer.processing_class.chat_template):
-        return None
-    return get_chat_template_end_of_turn_token_id(trainer.processing_class, chat_template=trainer.chat_template)
-
-
-def rows_to_check(dataset: Rows, *columns: str) -> Iterator[dict[str, Any]]:
+def rows_to_check(dataset: Rows, *columns: str) -> Iterator[Row]:
     """Every row, or the first ones of a stream, with at least those of `columns` that it has."""
     if isinstance(dataset, IterableDataset):
         return iter(dataset.take(_STREAMED_ROWS_CHECKED))
     return rows_of(dataset, columns)
 
 
-def _placed_prompts(dataset: Rows, name: str) -> Iterator[tuple[str, Any]]:
+def _placed_prompts(dataset: Rows, name: str) -> Iterator[tuple[str, Prompt]]:
     for index, row in enumerate(rows_to_check(dataset, "prompt", "tools")):
         place = place_of(row, index, name)
         yield place, with_tools(row, place)
 
 
-def _is_message(message: Any) -> bool:
+def _is_message(message: object) -> bool:
     return isinstance(message, dict) and "role" in message
