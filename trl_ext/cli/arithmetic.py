@@ -9,11 +9,11 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from ..data.cells import ExactJson, rewritten
+from ..data.sources import read_dataset
 from ..terminal import one_line_errors
 from ..trainers.config import setting
 from ..trainers.ppo_config import PPOConfig
 from .common import Run
-from .data_files import read_dataset
 from .online import PPOArguments, build_ppo, launch
 
 _INSTRUCTION = "Think inside <think></think>, then give only the number inside <answer></answer>."

@@ -13,12 +13,12 @@ from transformers import TrainerCallback
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from ..data.cells import Row, Rows
+from ..data.columns import with_known_names
 from ..data.layouts import PROMPTS
+from ..data.sources import read_dataset, with_places
 from ..data.splits import hold_out
 from ..terminal import refusing
 from ..trainers.config import setting
-from .columns import with_known_names
-from .data_files import read_dataset, with_places
 from .flags import FlagParser
 from .prompting import Prompting, show_first_prompt
 

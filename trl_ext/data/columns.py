@@ -2,8 +2,8 @@
 
 from datasets import IterableDataset, concatenate_datasets
 
-from ..data.cells import Rows, user_columns
-from ..data.layouts import ANSWERS, DIALOGUES, EXTRAS
+from .cells import Rows, user_columns
+from .layouts import ANSWERS, DIALOGUES, EXTRAS
 
 _REFERENCES = ("answer", "reference", "solution")
 _KNOWN = ("prompt", "instruction", "output", "response", "text", *ANSWERS, *DIALOGUES, *EXTRAS, *_REFERENCES)

@@ -28,7 +28,7 @@ from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import DatasetCard
 
-from ..data.cells import CACHE_VERSION, PLACE, ExactJson, Row, Rows, table_of, to_json
+from .cells import CACHE_VERSION, PLACE, ExactJson, Row, Rows, table_of, to_json
 from .text_files import json_rows, suffix_of, table_rows, text_rows
 
 _KINDS = {".csv": "table", ".tsv": "table", ".txt": "text", ".parquet": "parquet"}

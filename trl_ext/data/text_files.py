@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..data.cells import PLACE, Row, to_json
 from ..terminal import refusing
+from .cells import PLACE, Row, to_json
 
 COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
