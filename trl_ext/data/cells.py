@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
@@ -14,6 +14,7 @@ from datasets.features.features import register_feature
 
 Row: TypeAlias = dict[str, Any]
 Rows: TypeAlias = Dataset | IterableDataset
+Batch: TypeAlias = Mapping[str, list[Any]]
 # An optional column that says where a row came from, as in "Line 7 of prompts.csv".
 PLACE = "_place"
 # About two million tokens. A tokenizer takes gigabytes for more, and aborts the process when it cannot have them.
@@ -37,6 +38,11 @@ with warnings.catch_warnings(action="ignore"):  # that the function is experimen
     register_feature(ExactJson, "ExactJson")
 
 
+def as_json(cells: list[Any]) -> list[str | None]:
+    """`cells` as a column of `ExactJson` stores them."""
+    return [None if cell is None else to_json(cell) for cell in cells]
+
+
 def user_columns(row: Row) -> list[str]:
     return [name for name in row if name != PLACE]
 
@@ -45,18 +51,18 @@ def place_of(row: Row, index: int, name: str) -> str:
     return row.get(PLACE) or f"Row {index} of the {name} dataset"
 
 
-def rows_of(dataset: Dataset, columns: Any) -> Iterator[Row]:
+def rows_of(dataset: Dataset, columns: Sequence[str]) -> Iterator[Row]:
     """Every row with its place and those of `columns` that it has. Other cells, such as images, are not read."""
     if dataset.format["type"] != "custom":
         dataset = dataset.select_columns([name for name in dataset.column_names if name in (*columns, PLACE)])
     return (row for batch in dataset.iter(1000) for row in unbatched(batch))
 
 
-def unbatched(batch: Any) -> list[Row]:
+def unbatched(batch: Batch) -> list[Row]:
     return [dict(zip(batch, cells, strict=True)) for cells in zip(*(batch[name] for name in batch), strict=True)]
 
 
-def check_size(cell: Any, place: str) -> None:
+def check_size(cell: object, place: str) -> None:
     """Refuse text, or a chat, that is too long to give to a tokenizer."""
     if (size := _characters(cell)) > LONGEST_TEXT:
         raise ValueError(
@@ -65,7 +71,7 @@ def check_size(cell: Any, place: str) -> None:
         )
 
 
-def _characters(cell: Any) -> int:
+def _characters(cell: object) -> int:
     if isinstance(cell, dict | list):
         return sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
     return len(cell) if isinstance(cell, str) else 0
@@ -101,16 +107,10 @@ def _convert_row(convert: Callable[[Row, str], Row], name: str, row: Row, index:
 
 
 def _convert_batch(
-    convert: Callable[[Row, str], Row], name: str, features: Features, _version: str, batch: Any, indices: list[int]
+    convert: Callable[[Row, str], Row], name: str, features: Features, _version: str, batch: Batch, indices: list[int]
 ) -> pa.Table:
     rows = [_convert_row(convert, name, row, index) for row, index in zip(unbatched(batch), indices, strict=True)]
-    return table_of(rows, features)
-
-
-def table_of(rows: list[Row], features: Features) -> pa.Table:
-    """`map` writes a table as it is, where a dict would pass through the encoder of `Json`."""
+    # `map` writes a table as it is, where a dict would pass through the encoder of `Json`.
     columns = {column: [row.get(column) for row in rows] for column in features}
-    for column, cells in columns.items():
-        if isinstance(features[column], ExactJson):
-            columns[column] = [None if cell is None else to_json(cell) for cell in cells]
+    columns |= {column: as_json(cells) for column, cells in columns.items() if isinstance(features[column], ExactJson)}
     return pa.Table.from_pydict(columns, features.arrow_schema)

@@ -1,12 +1,13 @@
 """From the columns that a dataset has to those that TRL's trainers take, by the same rules for every stage."""
 
 import json
-import re
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from datasets import Dataset, List, Value
+import pyarrow as pa
+from datasets import Dataset, Features, List, Value
 
 from .cells import ExactJson, Row, Rows, check_size, place_of, rewritten, user_columns
 from .chats import Message, is_prefill, is_written_chat, joined, read_chat, read_tools, turn
@@ -18,7 +19,6 @@ ANSWERS = ("completion", "chosen", "rejected")
 EXTRAS = ("input", "context", "history", "system", "tools", "chat_template_kwargs")
 # TRL tells layouts apart by these names, so one that is not part of the layout would mislead it.
 _TELLING = ("prompt", *ANSWERS, *DIALOGUES, "tools")
-_NOT_JSON = re.compile(r"\b(Image|Audio|Video)\(|'(large_)?binary'")
 
 # The sets of columns that each stage can train on. The first set that a dataset has is used.
 _ALPACA = [("instruction", "output"), ("instruction", "response"), ("instruction", "completion")]
@@ -55,7 +55,7 @@ class Layout:
     system_prompt: str | None = None
 
     @classmethod
-    def find(cls, row: Row, choices: list[tuple[str, ...]], **options: Any) -> "Layout | None":
+    def find(cls, row: Row, choices: list[tuple[str, ...]], **options: bool) -> "Layout | None":
         return next((cls(columns, **options) for columns in choices if row.keys() >= set(columns)), None)
 
     @property
@@ -73,19 +73,26 @@ class Layout:
         first = next(iter(dataset))
         reads = [column for column in first if column in (*self.columns, *EXTRAS, *TOKEN_COLUMNS, "completion")]
         stored = {column: dataset.features[column] for column in reads} if isinstance(dataset, Dataset) else {}
-        if _NOT_JSON.search(str(stored)):  # pictures inside the messages
+        if _holds_bytes(Features(stored).type):  # pictures inside the messages
             return dataset
         cells = self.read(first, place_of(first, 0, name))
         drops = [] if self.prompts_only else [column for column in first if column in (*_TELLING, "text")]
         if not self.has_prompts and not any(isinstance(feature, ExactJson) for feature in stored.values()):
             return dataset.remove_columns([column for column in drops if column not in cells])
         writes = {column: self._feature(column, cell) for column, cell in cells.items()}
-        return rewritten(dataset, name, _LikeFirst(self, _is_chat(cells)), reads, writes, drops)
+        is_chat = _is_chat(cells)
+        read = partial(replace(self, as_chat=self.as_chat or is_chat)._read_like_first, is_chat)
+        return rewritten(dataset, name, read, reads, writes, drops)
 
-    def _feature(self, column: str, first: Any) -> Any:
+    def _read_like_first(self, is_chat: bool, row: Row, place: str) -> Row:
+        if _is_chat(cells := self.read(row, place)) != is_chat:
+            raise ValueError(f"{place} is a chat, and the first row is text. Write them all the same way.")
+        return cells
+
+    def _feature(self, column: str, first: object) -> List | Value | ExactJson:
         if column in TOKEN_COLUMNS:
             return List(Value("int64"))
-        is_text = column == "tools" or (isinstance(first, str) and not self.prompts_only)
+        is_text = column == "tools" or (isinstance(first, str) and (column == "prompt" or not self.prompts_only))
         return Value("string") if is_text else ExactJson()
 
     def read(self, row: Row, place: str) -> Row:
@@ -163,16 +170,9 @@ class Layout:
         return {"prompt": prompt, **answers}
 
 
-@dataclass(frozen=True)
-class _LikeFirst:
-    layout: Layout
-    is_chat: bool
-
-    def __call__(self, row: Row, place: str) -> Row:
-        cells = (replace(self.layout, as_chat=True) if self.is_chat else self.layout).read(row, place)
-        if _is_chat(cells) != self.is_chat:
-            raise ValueError(f"{place} is a chat, and the first row is text. Write them all the same way.")
-        return cells
+def _holds_bytes(kind: pa.DataType) -> bool:
+    parts = (kind.field(index).type for index in range(kind.num_fields))
+    return kind in (pa.binary(), pa.large_binary()) or any(map(_holds_bytes, parts))
 
 
 def _is_chat(cells: Row) -> bool:

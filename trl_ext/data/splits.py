@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 from os.path import commonprefix
-from typing import Any
 
 import numpy as np
 import xxhash
 from datasets import Dataset, IterableDataset
 from datasets.fingerprint import Hasher
 
-from .cells import CACHE_VERSION, Row, Rows, unbatched
+from .cells import CACHE_VERSION, Batch, Row, Rows, unbatched
 
 _MOST_ROWS = 64
 _IMAGES = ("image", "images")
@@ -51,7 +50,7 @@ def _share(rows: int) -> int:
     return min(max(rows // 10, 1), _MOST_ROWS)
 
 
-def _held_keys(keys: Sequence[Hashable]) -> set[Any]:
+def _held_keys(keys: Sequence[Hashable]) -> set[Hashable]:
     """The first prompts, until their rows make up the share. One that has more rows than that is left to training."""
     if len(keys) < 2:
         raise ValueError("The dataset needs at least two rows, since one is held out.")
@@ -73,7 +72,7 @@ def _keys(dataset: Dataset, column: str) -> np.ndarray:
     return keyed.with_format("numpy")[:]["key"]
 
 
-def _batch_keys(column: str, _version: str, batch: Any) -> dict[str, list[int]]:
+def _batch_keys(column: str, _version: str, batch: Batch) -> dict[str, list[int]]:
     return {"key": [_key(row, column) for row in unbatched(batch)]}
 
 
