@@ -30,18 +30,13 @@ def bound_kernel_caches() -> None:
 
 
 def use_all_cores() -> None:
-    """Undo the one thread that `accelerate launch` gives a lone process, unless the user asked for it."""
-    if torch.get_num_threads() > 1 or "ACCELERATE_DYNAMO_BACKEND" not in os.environ:
-        return
-    launcher = psutil.Process().parent()
-    if launcher is None or "OMP_NUM_THREADS" in launcher.environ():
-        return
-    if not any("num_cpu_threads" in word.replace("-", "_") for word in launcher.cmdline()):
-        torch.set_num_threads(min(psutil.cpu_count(logical=False) or 1, _allowed_cores()))
+    """Undo the one thread that `accelerate launch` gives a lone process when it expects a GPU to do the work.
 
-
-def _allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    Told that the CPU does, with `--cpu`, it counts the threads itself, and any number that it passes on stands.
+    """
+    if torch.get_num_threads() == 1 and os.environ.get("ACCELERATE_USE_CPU") == "False":
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(min(psutil.cpu_count(logical=False) or 1, allowed))
 
 
 def memory_of(device: torch.device) -> int:

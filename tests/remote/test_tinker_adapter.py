@@ -32,7 +32,7 @@ def build(deadline=20, **settings):
 
 
 def test_the_core_imports_neither_tinker_nor_ray():
-    code = "import sys, trl_ext.cli.online; assert not {'tinker', 'ray'} & sys.modules.keys()"
+    code = "import sys, trl_ext.cli.commands; assert not {'tinker', 'ray'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

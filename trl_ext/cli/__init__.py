@@ -1,18 +1,28 @@
-"""The `trl-ext` command. It imports nothing heavy until it knows what to run."""
+"""The `trl-ext` command, and the parts of it that scripts use. Nothing heavy is imported until it is needed."""
 
 import argparse
 import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 from ..terminal import inert, one_line_errors
 
+if TYPE_CHECKING:
+    from .comparison import before_and_after
+    from .flags import DPOFlags, GRPOFlags, PPOFlags, SFTFlags
+    from .loading import load_data, on_tinker, trainer_options
+    from .rewards import load_rewards
+    from .running import parse_and_run
+
+__all__ = ["DPOFlags", "GRPOFlags", "PPOFlags", "SFTFlags"]
+__all__ += ["before_and_after", "load_data", "load_rewards", "on_tinker", "parse_and_run", "trainer_options"]
 _TRAINERS = {
-    "ppo": ("online", "train with PPO"),
-    "grpo": ("online", "train with GRPO"),
-    "sft": ("supervised", "fine-tune, with critical-token weights or a teacher"),
-    "dpo": ("supervised", "train on preferences with DPO"),
+    "ppo": "train with PPO",
+    "grpo": "train with GRPO",
+    "sft": "fine-tune, with critical-token weights or a teacher",
+    "dpo": "train on preferences with DPO",
 }
 _LAUNCHER_FLAGS = ("num_processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port")
 _EPILOG = """\
@@ -44,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("trl-ext"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (_, summary) in _TRAINERS.items():
+    for name, summary in _TRAINERS.items():
         commands.add_parser(name, help=summary)
     report = commands.add_parser("report", help="write one HTML page about one or more runs")
     report.add_argument("runs", nargs="+", metavar="RUN", help="an output folder or a checkpoint")
@@ -65,4 +75,10 @@ def _train(command: str, flags: list[str]) -> None:
 
         launch = ["-m", "accelerate.commands.launch", *resolve_accelerate_config_argument(launch)]
         os.execv(sys.executable, [sys.executable, *launch, "-m", "trl_ext", command, *flags])
-    getattr(import_module(f".{_TRAINERS[command][0]}", __package__), command)(flags)
+    import_module(".commands", __package__).train(command, flags)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(".commands", __package__), name)  # it uses them all

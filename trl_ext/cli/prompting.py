@@ -3,16 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jinja2 import TemplateError
 from peft import PeftConfig
-from transformers import ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, Trainer, TrainingArguments
 from trl.data_utils import prepare_multimodal_messages
 
 from ..data.cells import PLACE, Row, Rows, user_columns
-from ..data.chats import template_options, turn, with_tools
+from ..data.chats import Message, template_options, turn, with_tools
 from ..data.layouts import PROMPTS, Layout
 from ..models.loading import find_file, hub_options, is_adapter
 from ..rewards.text import text_of
-from ..terminal import inert
+from ..terminal import inert, refusing
 from ..trainers.opening import load_processor, loading_options
 
 _CHARACTERS_SHOWN = 1500
@@ -22,12 +23,12 @@ _CHARACTERS_SHOWN = 1500
 class Prompting:
     """Makes flat text a user's turn, for a model that has a chat template."""
 
-    processor: Any  # `None` if text is to stay as it is
+    processor: ProcessorMixin | PreTrainedTokenizerBase  # `None` if text is to stay as it is
     has_template: bool
     system_prompt: str | None
 
     @classmethod
-    def open(cls, model: str, args: Any, raw_text: bool, system_prompt: str | None) -> "Prompting":
+    def open(cls, model: str, args: TrainingArguments, raw_text: bool, system_prompt: str | None) -> "Prompting":
         if raw_text:
             return cls(None, False, system_prompt)
         options = loading_options(args)
@@ -38,7 +39,7 @@ class Prompting:
         return cls(processor, bool(has_template), system_prompt)
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         return getattr(self.processor, "tokenizer", self.processor)
 
     def apply(self, dataset: Rows, choices: list[tuple[str, ...]]) -> tuple[Rows, bool]:
@@ -77,7 +78,8 @@ def prompt_of(row: Row) -> Any:
     return with_tools(row | {"prompt": (prompt[:-1] or prompt) if is_answered else prompt})
 
 
-def show_first_prompt(row: Row, trainer: Any) -> None:
+@refusing(ValueError, TemplateError)
+def show_first_prompt(row: Row, trainer: Trainer) -> None:
     prompt, processor = prompt_of(row), trainer.processing_class
     tokenizer = getattr(processor, "tokenizer", processor)
     if not prompt:
@@ -96,14 +98,16 @@ def show_first_prompt(row: Row, trainer: Any) -> None:
         print(inert(f"The first prompt, as the model reads it:\n{text}\n"))
 
 
-def _written(prompt: list[Any], row: Row, processor: Any, **options: Any) -> str:
+def _written(
+    prompt: list[Message], row: Row, processor: ProcessorMixin | PreTrainedTokenizerBase, **options: object
+) -> str:
     options |= template_options(prompt)
     if isinstance(processor, ProcessorMixin):
         prompt = prepare_multimodal_messages(prompt, [row["image"]] if row.get("image") else row.get("images"))
     return processor.apply_chat_template(prompt, tokenize=False, **options)
 
 
-def _check_nothing_vanishes(prompt: list[Any], written: str, place: str) -> None:
+def _check_nothing_vanishes(prompt: list[Message], written: str, place: str) -> None:
     """Some templates skip a role that they do not know. Others rightly drop or recast thoughts and tools' results."""
     for message in prompt:
         words = text_of([message]).split()

@@ -7,55 +7,66 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import trl.rewards
+from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl.trainer.utils import get_callable_name, is_async_callable
 
 from ..rewards import MetricReward, ModelReward, StepReward, ThinkAnswerReward, think_answer_format
 from ..rewards.text import text_of
 from ..terminal import refusing
+from .flags import GRPOFlags
 
-SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_BUILT_IN: dict[str, Callable[[Any], Any]] = {
-    "sentiment": lambda script: ModelReward(SENTIMENT_MODEL, script.reward_label or "POSITIVE"),
-    "think_answer": lambda script: ThinkAnswerReward(script.reference_column or "answer"),
-    "think_answer_format": lambda script: think_answer_format,
-    "accuracy_reward": lambda script: trl.rewards.accuracy_reward,
-    "reasoning_accuracy_reward": lambda script: trl.rewards.reasoning_accuracy_reward,
-    "think_format_reward": lambda script: trl.rewards.think_format_reward,
+Reward: TypeAlias = Callable[..., Any]
+
+
+def sentiment(flags: GRPOFlags) -> ModelReward:
+    """The probability that a text is positive, or has another `--reward_label`, under DistilBERT SST-2."""
+    return ModelReward("distilbert/distilbert-base-uncased-finetuned-sst-2-english", flags.reward_label or "POSITIVE")
+
+
+_BUILT_IN: dict[str, Callable[[GRPOFlags], Reward]] = {
+    "sentiment": sentiment,
+    "think_answer": lambda flags: ThinkAnswerReward(flags.reference_column or "answer"),
+    "think_answer_format": lambda flags: think_answer_format,
+    "accuracy_reward": lambda flags: trl.rewards.accuracy_reward,
+    "reasoning_accuracy_reward": lambda flags: trl.rewards.reasoning_accuracy_reward,
+    "think_format_reward": lambda flags: trl.rewards.think_format_reward,
 }
 
 
-def load_rewards(script: Any, args: Any) -> list[Any]:
-    """The reward functions and model that the flags name, or for the embedded reviews their sentiment."""
-    rewards = [load_function(name, script) for name in script.reward_funcs or []]
-    if script.reward_model_name_or_path:
+def load_rewards(
+    flags: GRPOFlags, args: TrainingArguments, embedded: Callable[[GRPOFlags], Reward] | None = None
+) -> list[Reward]:
+    """The reward functions and model that the flags name. If none, `embedded(flags)` rewards the embedded data."""
+    rewards = [load_function(name, flags) for name in flags.reward_funcs or []]
+    if flags.reward_model_name_or_path:
         options = {"trust_remote_code": args.trust_remote_code, "chat_template_kwargs": args.chat_template_kwargs}
         with refusing(ValueError, OSError, about="`--reward_model_name_or_path`"):
-            rewards.append(ModelReward(script.reward_model_name_or_path, script.reward_label, **options))
-    if rewards or getattr(script, "token_reward_funcs", None):
+            rewards.append(ModelReward(flags.reward_model_name_or_path, flags.reward_label, **options))
+    if rewards or getattr(flags, "token_reward_funcs", None):
         return rewards
-    if script.dataset_name:
+    if flags.dataset_name or embedded is None:
         raise ValueError(
             "Your own data needs a reward. Give `--reward_funcs file.py:function`, `--reward_model_name_or_path`, or "
             f"`--reward_funcs` with one of {list(_BUILT_IN)}."
         )
-    return [load_function("sentiment", script)]
+    return [embedded(flags)]
 
 
 @refusing(OSError, ImportError)
-def load_metric(name: str, script: Any, key: str | None = None) -> MetricReward:
-    return MetricReward(name, key, script.reference_column or "reference")
+def load_metric(name: str, flags: GRPOFlags, key: str | None = None) -> MetricReward:
+    return MetricReward(name, key, flags.reference_column or "reference")
 
 
-def load_function(name: str, script: Any) -> Any:
+def load_function(name: str, flags: GRPOFlags) -> Reward:
     """A built-in name, `metric:NAME[:KEY]`, `file.py:function` or `module.function`."""
     if name in _BUILT_IN:
-        return _BUILT_IN[name](script)
+        return _BUILT_IN[name](flags)
     if name.startswith("metric:"):
         metric, _, key = name.removeprefix("metric:").partition(":")
-        return load_metric(metric, script, key or None)
+        return load_metric(metric, flags, key or None)
     is_file = ".py:" in name
     source, _, function = name.rpartition(":" if is_file else ".")
     if not source or name.endswith(".py"):
@@ -80,7 +91,7 @@ def _is_importable(module: str) -> bool:
     return not module.startswith(".") and (not package or _is_importable(package)) and find_spec(module) is not None
 
 
-def given_text(function: Any, tokenizer: Any) -> Any:
+def given_text(function: Reward, tokenizer: PreTrainedTokenizerBase | None) -> Reward:
     """A user's `function`, which goes on receiving text where a `tokenizer` shows that the prompts became chats."""
     inner = function.func if isinstance(function, partial) else function
     makers = {getattr(maker, "__module__", None) or "" for maker in (inner, *type(inner).__mro__)}
@@ -92,7 +103,7 @@ def given_text(function: Any, tokenizer: Any) -> Any:
 
 
 class _TextReward:
-    def __init__(self, function: Any, tokenizer: Any) -> None:
+    def __init__(self, function: Reward, tokenizer: PreTrainedTokenizerBase) -> None:
         self.function, self.tokenizer, self.__name__ = function, tokenizer, get_callable_name(function)
 
     def __call__(self, **arguments: Any) -> Any:

@@ -55,7 +55,7 @@ class Layout:
     system_prompt: str | None = None
 
     @classmethod
-    def find(cls, row: Row, choices: list[tuple[str, ...]], **options: bool) -> "Layout | None":
+    def find(cls, row: Row, choices: list[tuple[str, ...]], **options: Any) -> "Layout | None":
         return next((cls(columns, **options) for columns in choices if row.keys() >= set(columns)), None)
 
     @property

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from glob import glob
 from pathlib import Path
@@ -70,19 +70,18 @@ def _read_files(files: list[str], streaming: bool, text_column: str) -> Rows:
     try:
         if kinds == {"parquet"}:
             return load_dataset("parquet", data_files=files, split="train", streaming=streaming)
-        arguments = {"files": files, "all_files": tuple(files), "text_column": text_column}
+        read = partial(_rows, all_files=files, text_column=text_column)
         if not streaming:
             stamps = [(os.path.abspath(file), os.stat(file).st_mtime_ns, os.stat(file).st_size) for file in files]
-            return stored(partial(_rows, **arguments), files[0], stamps)
-        # `datasets` makes a shard of each item of a list, and gives every shard the whole of a tuple.
-        stream = IterableDataset.from_generator(_rows, gen_kwargs=arguments)
+            return stored(partial(read, files), files[0], stamps)
+        stream = IterableDataset.from_generator(read, gen_kwargs={"files": files})  # each file is a shard
         return _with_every_key(stream) if kinds == {"json"} and text_column == "prompt" else stream
     except (DatasetGenerationError, pa.ArrowException) as error:
         cause = error.__cause__ or error
         raise ValueError(str(cause) if type(cause) is ValueError else f"Cannot read {files[0]}: {cause}") from error
 
 
-def _rows(files: Sequence[str], all_files: Sequence[str], text_column: str) -> Iterator[Row]:
+def _rows(files: list[str], all_files: list[str], text_column: str) -> Iterator[Row]:
     """The rows of `files`. A table must have the columns of the first among `all_files`."""
     if (kind := _kind(files[0])) != "table":
         for file in files:

@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from collections.abc import Hashable, Sequence
 from functools import partial
 from os.path import commonprefix
 
@@ -50,7 +49,7 @@ def _share(rows: int) -> int:
     return min(max(rows // 10, 1), _MOST_ROWS)
 
 
-def _held_keys(keys: Sequence[Hashable]) -> set[Hashable]:
+def _held_keys(keys: list[int]) -> set[int]:
     """The first prompts, until their rows make up the share. One that has more rows than that is left to training."""
     if len(keys) < 2:
         raise ValueError("The dataset needs at least two rows, since one is held out.")

@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 from statistics import fmean
 
 from matplotlib.axes import Axes
@@ -76,7 +77,7 @@ def _held_out(run: RunRecord, key: str, over: str) -> tuple[list[float], list[fl
 
 
 def _averaged(values: list[float]) -> list[float]:
-    size = -(-len(values) // _MOST_POINTS) or 1
+    size = ceil(len(values) / _MOST_POINTS) or 1
     return [fmean(values[start : start + size]) for start in range(0, len(values), size)]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import isfinite, nan
+from math import ceil, isfinite, nan
 from statistics import fmean, pstdev
 
 from .record import SAMPLED, RunRecord
@@ -21,7 +21,7 @@ def quarter(run: RunRecord, key: str, which: int = -1) -> float:
     """The mean of `key` over one of the run's four quarters, by default the last. NaN if it was not logged."""
     values = run.curve(key)[1]
     which %= 4
-    part = values[len(values) * which // 4 : -(-len(values) * (which + 1) // 4)]
+    part = values[len(values) * which // 4 : ceil(len(values) * (which + 1) / 4)]
     return fmean(part) if part else nan
 
 
