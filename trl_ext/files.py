@@ -12,3 +12,8 @@ def write_whole(path: Path, text: str) -> None:
 
 def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def check_format(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(f"{path} has format version {version}. Upgrade trl-ext to read it.")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitInfo, CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RevisionNotFoundError
 
 # The pickled settings and peft's blank card hold local paths.
@@ -29,7 +29,7 @@ def publishable(folder: Path, names: Iterable[str], prefix: str = "") -> Upload:
     return {prefix + name: _content(folder / name) for name in names if not is_private(name)}
 
 
-def upload(repo_id: str, files: Upload, token: str | None, revision: str | None = None, **commit: Any) -> Any:
+def upload(repo_id: str, files: Upload, token: str | None, revision: str | None = None, **commit: Any) -> CommitInfo:
     """Commit a model's `files` in the place of any earlier model's. `commit` goes to `HfApi.create_commit`."""
     api = HfApi(token=token)
     try:
@@ -38,7 +38,7 @@ def upload(repo_id: str, files: Upload, token: str | None, revision: str | None 
         stale = []
         if revision:
             api.create_branch(repo_id, branch=revision)
-    changes: list[Any] = [CommitOperationDelete(found.path) for found in stale]
+    changes: list[CommitOperation] = [CommitOperationDelete(found.path) for found in stale]
     changes += [CommitOperationAdd(name, content) for name, content in files.items()]
     return api.create_commit(repo_id, changes, revision=revision, **commit)
 

@@ -15,7 +15,7 @@ import filelock
 import xxhash
 from tqdm import tqdm
 
-from .files import files_in, write_whole
+from .files import check_format, files_in, write_whole
 from .terminal import inert
 
 FORMAT_VERSION = 1
@@ -53,8 +53,7 @@ class _Record:
             values = json.loads(path.read_bytes())
         except ValueError as error:
             raise ValueError(f"{path} is damaged ({error}). Delete it to go on.") from error
-        if (version := values.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(f"{path} has format version {version}. Upgrade trl-ext to read it.")
+        check_format(path, values.pop("format_version"), FORMAT_VERSION)
         return cls(**values)
 
     def write(self, folder: Path) -> None:

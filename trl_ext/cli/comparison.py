@@ -3,8 +3,6 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 from datasets import IterableDataset
 from rich.console import Console
@@ -23,20 +21,17 @@ _ONLINE_FIGURES = {"reward": "mean reward", "objective/kl": "KL", "kl": "KL per 
 _SUPERVISED_FIGURES = ("loss", "loss/lm", "loss/kd", "mean_token_accuracy", "rewards/accuracies", "rewards/margins")
 
 
-@dataclass
-class _Evaluation:
-    metrics: dict[str, float]
-    samples: list[Row]
-
-
 class _Evaluations(TrainerCallback):
+    """Keeps the metrics and samples of the first evaluation and of the latest."""
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.first_and_last: list[_Evaluation] = []
+        self.metrics: list[dict[str, float]] = []
+        self.samples: list[list[Row]] = []
 
     def on_evaluate(self, *args: object, metrics: dict[str, float], **kwargs: object) -> None:
-        latest = _Evaluation(metrics, getattr(self.trainer, "eval_samples", []))
-        self.first_and_last = [*self.first_and_last[:1], latest]
+        self.metrics = [*self.metrics[:1], metrics]
+        self.samples = [*self.samples[:1], getattr(self.trainer, "eval_samples", [])]
 
 
 @contextmanager
@@ -61,28 +56,28 @@ def before_and_after(trainer: Trainer, data: Data) -> Iterator[None]:
     else:
         trainer.evaluate()
     if trainer.accelerator.is_main_process:
-        Console().print(_table(evaluations.first_and_last, trainer, data.prompts_only))
+        Console().print(_table(evaluations, trainer, data.prompts_only))
         folder = args.output_dir
         saved = f"The model is saved in {folder}. To see how it went: trl-ext report {shlex.quote(folder)}"
         print(inert(saved) if args.do_train else "Nothing was trained or saved.")
 
 
-def _table(found: list[_Evaluation], trainer: Trainer, has_samples: bool) -> Table:
-    headings = ("before", "after") if len(found) == 2 else ("as it is",)
+def _table(found: _Evaluations, trainer: Trainer, has_samples: bool) -> Table:
+    headings = ("before", "after") if len(found.metrics) == 2 else ("as it is",)
     table, figures = Table("held out", *headings), list(_SUPERVISED_FIGURES)
     if has_samples:
-        rows = list(zip(*(each.samples for each in found), strict=True))
+        rows = list(zip(*found.samples, strict=True))
         table = Table("prompt", *headings, title=f"{len(rows)} completions of held-out prompts", show_lines=True)
         for samples in rows[:: trainer.num_generations_eval][:_SAMPLES_SHOWN]:
             table.add_row(_text(samples[0]["prompt"]), *(_text(sample["completion"]) for sample in samples))
         figures = [*_ONLINE_FIGURES, *trainer.eval_results]
     for name in figures:
-        values = [each.metrics.get(f"eval_{name}") for each in found]
+        values = [metrics.get(f"eval_{name}") for metrics in found.metrics]
         if None not in values:
             table.add_row(_text(_ONLINE_FIGURES.get(name, name)), *(f"{value:.3f}" for value in values), style="bold")
     return table
 
 
-def _text(sample: Any) -> Text:
+def _text(sample: str | list[Row]) -> Text:
     """Text, or a chat's last message, shown as it is: never as markup or terminal codes."""
     return Text(inert(" ".join(text_of(sample).split())))

@@ -10,13 +10,13 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from trl import get_peft_config, get_quantization_config
 
 from ..data.cells import Row, Rows
-from ..data.columns import with_known_names
+from ..data.columns import with_known_names, with_places
 from ..data.layouts import PREFERENCES, PROMPTS, examples
-from ..data.sources import read_dataset, with_places
+from ..data.sources import read_dataset
 from ..data.splits import hold_out
 from ..terminal import refusing
 from .flags import DPOFlags, Flags, GRPOFlags, PPOFlags
-from .prompting import Prompting
+from .prompting import chat_processor, prompted, tokenizer_of
 from .rewards import Reward, given_text, load_function, load_metric
 
 
@@ -46,12 +46,13 @@ def load_data(flags: Flags, args: TrainingArguments, embedded: Callable[[], Mapp
         raise ValueError(f"The dataset has the splits {list(splits)}. Name one with `--dataset_train_split`.")
     # The embedded reviews are openings to go on from, and not questions.
     raw_text = flags.raw_text or not (name or flags.system_prompt)
-    prompting = Prompting.open(flags.model_name_or_path, args, raw_text, flags.system_prompt)
-    with_answers = PREFERENCES if isinstance(flags, DPOFlags) else examples(field, prompting.has_template)
+    processor = None if raw_text else chat_processor(flags.model_name_or_path, args)
+    with_answers = PREFERENCES if isinstance(flags, DPOFlags) else examples(field, as_chat=processor is not None)
+    choices = PROMPTS if prompts_only else with_answers
 
     def ready(split: str) -> tuple[Rows, bool]:
         rows = with_places(splits[split], f"{name or 'the data'}{f' ({split})' if len(splits) > 1 else ''}")
-        return prompting.apply(with_known_names(rows, flags.prompt_column), PROMPTS if prompts_only else with_answers)
+        return prompted(with_known_names(rows, flags.prompt_column), choices, processor, flags.system_prompt)
 
     train, was_text = ready(flags.dataset_train_split)
     first = next(iter(train))
@@ -59,7 +60,7 @@ def load_data(flags: Flags, args: TrainingArguments, embedded: Callable[[], Mapp
         held_out = ready(flags.dataset_test_split)[0]
     else:
         train, held_out = hold_out(train, args.seed, field)
-    return Data(train, held_out, first, prompts_only, prompting.tokenizer if was_text else None)
+    return Data(train, held_out, first, prompts_only, tokenizer_of(processor) if was_text else None)
 
 
 def trainer_options(flags: Flags, data: Data) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Giving a command's rows the form in which its model expects them, and showing that form."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 from jinja2 import TemplateError
 from peft import PeftConfig
@@ -16,62 +16,52 @@ from ..rewards.text import text_of
 from ..terminal import inert, refusing
 from ..trainers.opening import load_processor, loading_options
 
+Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 _CHARACTERS_SHOWN = 1500
 
 
-@dataclass
-class Prompting:
-    """Makes flat text a user's turn, for a model that has a chat template."""
-
-    processor: ProcessorMixin | PreTrainedTokenizerBase  # `None` if text is to stay as it is
-    has_template: bool
-    system_prompt: str | None
-
-    @classmethod
-    def open(cls, model: str, args: TrainingArguments, raw_text: bool, system_prompt: str | None) -> "Prompting":
-        if raw_text:
-            return cls(None, False, system_prompt)
-        options = loading_options(args)
-        if is_adapter(model, **options) and not find_file(model, "tokenizer_config.json", **options):
-            model = PeftConfig.from_pretrained(model, **hub_options(options)).base_model_name_or_path
-        processor = load_processor(model, args)
-        has_template = processor.chat_template or getattr(args, "chat_template_path", None)
-        return cls(processor, bool(has_template), system_prompt)
-
-    @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return getattr(self.processor, "tokenizer", self.processor)
-
-    def apply(self, dataset: Rows, choices: list[tuple[str, ...]]) -> tuple[Rows, bool]:
-        """`dataset` in TRL's layout, and whether its prompts were text and are now chats."""
-        first = next(iter(dataset))
-        layout = Layout.find(first, choices, prompts_only=choices is PROMPTS, from_file=True)
-        if layout is None and choices is PROMPTS:
-            return dataset, False  # the trainer says what is missing
-        if layout is None:
-            raise ValueError(
-                f"The dataset has the columns {user_columns(first)}, and needs one of these sets: {choices}."
-            )
-        text = layout.text_prompt(first, first[PLACE])
-        as_chat = text is not None and self.has_template and not self._is_formatted(text)
-        dataset = replace(layout, as_chat=as_chat, system_prompt=self.system_prompt).apply(dataset, "")
-        if self.system_prompt and not isinstance(prompt_of(next(iter(dataset))), list):
-            raise ValueError(
-                "`--system_prompt` needs prompts that are chats or become chats. These stay text, as they do under "
-                "`--raw_text`, without a chat template, or in a corpus."
-            )
-        return dataset, as_chat
-
-    def _is_formatted(self, text: str) -> bool:
-        """Whether `text` was already written by the chat template, and so starts with one of its special tokens."""
-        if not self.processor.chat_template:
-            return False
-        written = _written([turn("user", "a")], {}, self.processor)
-        marks = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in written]
-        return text.startswith(tuple(marks))
+def chat_processor(model: str, args: TrainingArguments) -> Processor | None:
+    """The model's tokenizer or processor, if the run has a chat template."""
+    options = loading_options(args)
+    if is_adapter(model, **options) and not find_file(model, "tokenizer_config.json", **options):
+        model = PeftConfig.from_pretrained(model, **hub_options(options)).base_model_name_or_path
+    processor = load_processor(model, args)
+    return processor if processor.chat_template or getattr(args, "chat_template_path", None) else None
 
 
-def prompt_of(row: Row) -> Any:
+def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
+    return getattr(processor, "tokenizer", processor)
+
+
+def prompted(
+    dataset: Rows, choices: list[tuple[str, ...]], processor: Processor | None, system_prompt: str | None
+) -> tuple[Rows, bool]:
+    """`dataset` in TRL's layout, and whether its prompts were text that a `chat_processor` has made users' turns."""
+    first = next(iter(dataset))
+    layout = Layout.find(first, choices, prompts_only=choices is PROMPTS, from_file=True)
+    if layout is None and choices is PROMPTS:
+        return dataset, False  # the trainer says what is missing
+    if layout is None:
+        raise ValueError(f"The dataset has the columns {user_columns(first)}, and needs one of these sets: {choices}.")
+    text = layout.text_prompt(first, first[PLACE])
+    as_chat = text is not None and processor is not None and not _is_formatted(text, processor)
+    dataset = replace(layout, as_chat=as_chat, system_prompt=system_prompt).apply(dataset, "")
+    if system_prompt and not isinstance(_prompt_of(next(iter(dataset))), list):
+        raise ValueError(
+            "`--system_prompt` needs prompts that are chats or become chats. These stay text, as they do under "
+            "`--raw_text`, without a chat template, or in a corpus."
+        )
+    return dataset, as_chat
+
+
+def _is_formatted(text: str, processor: Processor) -> bool:
+    """Whether `text` was already written by the chat template, and so starts with one of its special tokens."""
+    written = _written([turn("user", "a")], {}, processor) if processor.chat_template else ""
+    marks = [token for token in tokenizer_of(processor).get_added_vocab() if token.strip() and token in written]
+    return text.startswith(tuple(marks))
+
+
+def _prompt_of(row: Row) -> Any:
     """A row's prompt, or the part of its chat before the last answer. `None` if it has neither."""
     prompt: Any = row.get("prompt", row.get("messages"))
     is_answered = "prompt" not in row and isinstance(prompt, list) and prompt[-1]["role"] == "assistant"
@@ -80,11 +70,11 @@ def prompt_of(row: Row) -> Any:
 
 @refusing(ValueError, TemplateError)
 def show_first_prompt(row: Row, trainer: Trainer) -> None:
-    prompt, processor = prompt_of(row), trainer.processing_class
-    tokenizer = getattr(processor, "tokenizer", processor)
+    prompt, processor = _prompt_of(row), trainer.processing_class
     if not prompt:
         return
     if isinstance(prompt, str):
+        tokenizer = tokenizer_of(processor)
         adds_special_tokens = not (tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
         text = tokenizer.decode(tokenizer.encode(prompt, add_special_tokens=adds_special_tokens))
     else:
@@ -98,9 +88,7 @@ def show_first_prompt(row: Row, trainer: Trainer) -> None:
         print(inert(f"The first prompt, as the model reads it:\n{text}\n"))
 
 
-def _written(
-    prompt: list[Message], row: Row, processor: ProcessorMixin | PreTrainedTokenizerBase, **options: object
-) -> str:
+def _written(prompt: list[Message], row: Row, processor: Processor, **options: object) -> str:
     options |= template_options(prompt)
     if isinstance(processor, ProcessorMixin):
         prompt = prepare_multimodal_messages(prompt, [row["image"]] if row.get("image") else row.get("images"))

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -69,7 +68,7 @@ def load_function(name: str, flags: GRPOFlags) -> Reward:
         return load_metric(metric, flags, key or None)
     is_file = ".py:" in name
     source, _, function = name.rpartition(":" if is_file else ".")
-    if not source or name.endswith(".py"):
+    if not source or name.endswith(".py") or (name.startswith(".") and not is_file):
         raise ValueError(
             f"The reward `{name}` must be `file.py:function`, `module.function`, `metric:NAME`, or one of "
             f"{list(_BUILT_IN)}."
@@ -78,17 +77,15 @@ def load_function(name: str, flags: GRPOFlags) -> Reward:
         raise FileNotFoundError(f"The reward file {source} does not exist.")
     # As under `python file.py` or `python -m module`, its neighbours can be imported.
     sys.path.insert(0, str((Path(source).parent if is_file else Path()).resolve()))
-    if not is_file and not _is_importable(source):
-        raise ValueError(f"The reward `{name}` names the module `{source}`, which cannot be found.")
-    found = runpy.run_path(source).get(function) if is_file else getattr(import_module(source), function, None)
+    try:
+        found = runpy.run_path(source).get(function) if is_file else getattr(import_module(source), function, None)
+    except ModuleNotFoundError as error:
+        if is_file or not f"{source}.".startswith(f"{error.name}."):  # a module that the user's code imports
+            raise
+        raise ValueError(f"The reward `{name}` names the module `{source}`, which cannot be found.") from None
     if not callable(found):
         raise ValueError(f"{source} has no function `{function}`.")
     return found
-
-
-def _is_importable(module: str) -> bool:
-    package = module.rpartition(".")[0]
-    return not module.startswith(".") and (not package or _is_importable(package)) and find_spec(module) is not None
 
 
 def given_text(function: Reward, tokenizer: PreTrainedTokenizerBase | None) -> Reward:
@@ -99,20 +96,14 @@ def given_text(function: Reward, tokenizer: PreTrainedTokenizerBase | None) -> R
     # A `StepReward` hands its arguments on to the user's judge.
     if tokenizer is None or (takes_chats and not isinstance(inner, StepReward)):
         return function
-    return (_AsyncTextReward if is_async_callable(function) else _TextReward)(function, tokenizer)
 
-
-class _TextReward:
-    def __init__(self, function: Reward, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.function, self.tokenizer, self.__name__ = function, tokenizer, get_callable_name(function)
-
-    def __call__(self, **arguments: Any) -> Any:
+    def call(**arguments: Any) -> Any:
         # From the ids, since a tokenizer that parses responses has moved thoughts and calls out of the message's text.
-        completions = self.tokenizer.batch_decode(arguments["completion_ids"], skip_special_tokens=True)
-        prompts = [text_of(prompt) for prompt in arguments["prompts"]]
-        return self.function(**arguments | {"prompts": prompts, "completions": completions})
+        completions = tokenizer.batch_decode(arguments["completion_ids"], skip_special_tokens=True)
+        return function(**arguments | {"prompts": list(map(text_of, arguments["prompts"])), "completions": completions})
 
+    async def call_async(**arguments: Any) -> Any:
+        return await call(**arguments)
 
-class _AsyncTextReward(_TextReward):
-    async def __call__(self, **arguments: Any) -> Any:
-        return await super().__call__(**arguments)
+    call.__name__ = call_async.__name__ = get_callable_name(function)
+    return call_async if is_async_callable(function) else call

@@ -1,8 +1,8 @@
-"""Finding the columns that a trainer needs among those that a user's data has."""
+"""The columns that we add to a user's data: those that a trainer needs by name, and each row's place."""
 
 from datasets import IterableDataset, concatenate_datasets
 
-from .cells import Rows, user_columns
+from .cells import PLACE, Rows, user_columns
 from .layouts import ANSWERS, DIALOGUES, EXTRAS
 
 _REFERENCES = ("answer", "reference", "solution")
@@ -26,3 +26,15 @@ def with_known_names(dataset: Rows, prompt_column: str | None) -> Rows:
     return concatenate_datasets(
         [dataset.remove_columns([name for name in aliases if name in columns]), *copies], axis=1
     )
+
+
+def with_places(dataset: Rows, name: str) -> Rows:
+    """`dataset` with each row's place in its source, which errors can name after the rows are split and shuffled."""
+    first = next(iter(dataset), None)
+    if first is None:
+        raise ValueError(f"{name} has no rows.")
+    if PLACE in first:
+        return dataset
+    if isinstance(dataset, IterableDataset):
+        return dataset.map(lambda _, index: {PLACE: f"Row {index + 1} of {name}"}, with_indices=True)
+    return dataset.add_column(PLACE, [f"Row {index + 1} of {name}" for index in range(len(dataset))])

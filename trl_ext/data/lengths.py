@@ -5,18 +5,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset, IterableDataset
 
 from ..terminal import inert
-from .cells import LONGEST_TEXT, PLACE, Row, Rows, check_size, place_of, rows_of
+from .cells import LONGEST_TEXT, Row, Rows, check_size, place_of, rows_of
 
 _PLACES_NAMED = 20
 _STREAMED_ROWS_MEASURED = 256
 _PAIR = ("prompt_ids", "chosen_ids", "rejected_ids")
+_TOKENS = (*_PAIR, "input_ids", "labels")
+# Gives the cells of a row that change, or `None` if the row would teach nothing.
+_Cut: TypeAlias = Callable[[Row], Row | None]
 logger = logging.getLogger(__name__)
 
 
@@ -78,7 +81,6 @@ def fit_pairs(dataset: Rows, name: str, limit: int, keep_end: bool, says: bool) 
 
 
 def _cut_example(limit: int, keep_end: bool, row: Row) -> Row | None:
-    """The cells that change, or `None` if the row would teach nothing."""
     if len(row["input_ids"]) <= limit:
         return {}
     cells = {name: row[name][-limit:] if keep_end else row[name][:limit] for name in ("input_ids", "labels")}
@@ -100,7 +102,7 @@ def _lengths(dataset: Dataset, column: str) -> np.ndarray:
 
 
 def _fit(
-    dataset: Rows, name: str, limit: int, cut: Callable[[Row], Row | None], lengths: Callable[[], Any], says: bool
+    dataset: Rows, name: str, limit: int, cut: _Cut, lengths: Callable[[], np.ndarray], says: bool
 ) -> tuple[Rows, LongRows]:
     account = LongRows(limit)
     if isinstance(dataset, IterableDataset):
@@ -109,7 +111,7 @@ def _fit(
     long, is_kept = np.flatnonzero(lengths() > limit), np.ones(len(dataset), dtype=bool)
     if not len(long):
         return dataset, account
-    rows = rows_of(dataset.select(long).with_format(None), (*_PAIR, "input_ids", "labels", PLACE))
+    rows = rows_of(dataset.select(long).with_format(None), _TOKENS)
     for index, row in zip(long.tolist(), rows, strict=True):
         is_kept[index] = cut(row) is not None
         (account.cut if is_kept[index] else account.left_out).append(place_of(row, index, name))
@@ -120,12 +122,12 @@ def _fit(
     return dataset.select(np.flatnonzero(is_kept)).map(partial(_cut_cells, cut), desc="Cutting long rows"), account
 
 
-def _cut_cells(cut: Callable[[Row], Row | None], row: Row) -> Row:
-    return cut(row) or {name: row[name] for name in (*_PAIR, "input_ids", "labels") if name in row}
+def _cut_cells(cut: _Cut, row: Row) -> Row:
+    return cut(row) or {name: row[name] for name in _TOKENS if name in row}
 
 
 def _keeps_streamed_row(
-    account: LongRows, seen: set[str], cut: Callable[[Row], Row | None], name: str, says: bool, row: Row, index: int
+    account: LongRows, seen: set[str], cut: _Cut, name: str, says: bool, row: Row, index: int
 ) -> bool:
     cells, place = cut(row), place_of(row, index, name)
     if cells != {} and place not in seen:

@@ -13,7 +13,7 @@ from datasets.data_files import DataFilesDict, get_data_patterns
 from datasets.exceptions import DatasetGenerationError
 from huggingface_hub import DatasetCard
 
-from .cells import PLACE, Row, Rows
+from .cells import Row, Rows
 from .storing import stored
 from .text_files import json_rows, suffix_of, table_rows, text_rows
 
@@ -99,15 +99,3 @@ def _with_every_key(stream: IterableDataset) -> IterableDataset:
     """Reward functions take columns by name, so a stream of prompts is read through once to find them all."""
     blank = dict.fromkeys(key for row in stream for key in row)
     return stream.map(lambda row: blank | row)
-
-
-def with_places(dataset: Rows, name: str) -> Rows:
-    """`dataset` with each row's place in its source, which errors can name after the rows are split and shuffled."""
-    first = next(iter(dataset), None)
-    if first is None:
-        raise ValueError(f"{name} has no rows.")
-    if PLACE in first:
-        return dataset
-    if isinstance(dataset, IterableDataset):
-        return dataset.map(lambda _, index: {PLACE: f"Row {index + 1} of {name}"}, with_indices=True)
-    return dataset.add_column(PLACE, [f"Row {index + 1} of {name}" for index in range(len(dataset))])

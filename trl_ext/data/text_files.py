@@ -7,15 +7,15 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from ..terminal import refusing
 from .cells import PLACE, Row, to_json
 
-COMPRESSIONS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_COMPRESSIONS: dict[str, Callable[..., IO]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _LONGEST_CELL = 2**31 - 1
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -27,11 +27,11 @@ _SPACE = re.compile(r"\s*")
 def suffix_of(path: str) -> str:
     """The ending that says how a file is laid out: `.csv` for `rows.csv.gz` too."""
     name = Path(path.lower())
-    return Path(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
+    return Path(name.stem).suffix if name.suffix in _COMPRESSIONS else name.suffix
 
 
 def lines(path: str) -> Iterator[str]:
-    opener = COMPRESSIONS.get(Path(path).suffix.lower(), open)
+    opener = _COMPRESSIONS.get(Path(path).suffix.lower(), open)
     with (
         refusing(OSError, EOFError, lzma.LZMAError, zlib.error, about=f"Cannot read {path}"),
         opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file,
@@ -58,7 +58,7 @@ def json_rows(path: str, column: str) -> Iterator[Row]:
         yield ({column: row} if isinstance(row, str) else row) | {PLACE: f"Row {number} of {path}"}
 
 
-def _json_values(path: str) -> Iterator[Any]:
+def _json_values(path: str) -> Iterator[object]:
     source, is_first = lines(path), True
     for number, line in enumerate(source, 1):
         try:
@@ -71,7 +71,7 @@ def _json_values(path: str) -> Iterator[Any]:
         yield from values
 
 
-def _decoded(text: str, first_line: int, path: str) -> list[Any]:
+def _decoded(text: str, first_line: int, path: str) -> list[object]:
     values, text, end = [], text.rstrip(), 0
     try:
         while end < len(text):

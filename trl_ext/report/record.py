@@ -6,6 +6,8 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
+from ..files import check_format
+
 FORMAT_VERSION = 1
 # Hub pushes leave out names that begin with an underscore, and samples hold the user's prompts.
 FOLDER = "_report"
@@ -67,6 +69,5 @@ def read_run(folder: str | Path) -> RunRecord:
         rollouts = json.loads((record / SAMPLES).read_bytes()) if (record / SAMPLES).exists() else []
     except ValueError as error:
         raise ValueError(f"The record of the run in {folder} is damaged: {error}") from error
-    if header["format_version"] > FORMAT_VERSION:
-        raise ValueError(f"{record} has format version {header['format_version']}. Upgrade trl-ext to read it.")
+    check_format(record, header["format_version"], FORMAT_VERSION)
     return RunRecord(str(folder), log, header["settings"], rollouts)
