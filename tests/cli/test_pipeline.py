@@ -9,9 +9,12 @@ import pytest
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig
+from safetensors.torch import load_file
 from tiny import logged, supervised, trained
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+from trl_ext.cli import main
 
 IDS = torch.tensor([[7, 8, 9]])
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -44,21 +47,25 @@ def run_example(name, flags, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["ppo", "grpo", "sft", "distill", "dpo"])
-def test_each_example_runs_on_its_embedded_data(name, model_path, monkeypatch, capsys):
+def test_each_example_trains_on_its_embedded_data_as_the_command_does(name, model_path, monkeypatch, capsys):
     judge = tiny.model("bert", auto_class=AutoModelForSequenceClassification, id2label={0: "bad", 1: "good"})
     rewarded = f"--reward_model_name_or_path {tiny.save(judge, 'judge')} --reward_label good"
     extra = {"ppo": rewarded, "grpo": rewarded, "distill": f"--teacher_model_name_or_path {model_path}"}
-    run_example(name, f"--model_name_or_path {model_path} --max_steps 2 {extra.get(name, '')}", monkeypatch)
+    flags = f"--model_name_or_path {model_path} --max_steps 2 {extra.get(name, '')}"
+    run_example(name, flags, monkeypatch)
     output = capsys.readouterr().out
     assert "before" in output and f"saved in outputs/{name}" in output
-    assert not torch.equal(
-        AutoModelForCausalLM.from_pretrained(f"outputs/{name}").lm_head.weight, tiny.model().lm_head.weight
-    )
+    main([name.replace("distill", "sft"), *flags.split(), "--output_dir", "command"])
+    weights = load_file(f"outputs/{name}/model.safetensors")
+    assert_close(weights, load_file("command/model.safetensors"), atol=0, rtol=0)
+    assert not torch.equal(weights["lm_head.weight"], tiny.model().lm_head.weight)
 
 
 @pytest.mark.parametrize("gsm8k", [False, True])
 def test_the_maths_example_runs_on_sums_and_on_a_file_like_gsm8k(gsm8k, model_path, monkeypatch):
-    problems = [{"question": "a b", "answer": "c <<1+1=2>> d " * length + "\n#### 2"} for length in (1, 30)]
+    problems = [
+        {"question": "a b", "answer": "c <<1+1=2>> d " * length + "\n#### 2", "id": length} for length in (1, 30)
+    ]
     Path("problems.jsonl").write_text("\n".join(map(json.dumps, problems * 10)))
     flags = f"--model_name_or_path {model_path} --max_steps 2 --logging_steps 1 --max_completion_length 20"
     run_example("ppo_math", flags + " --gsm8k problems.jsonl" * gsm8k, monkeypatch)
@@ -77,3 +84,9 @@ def test_yaml_and_flags_switch_the_model_dataset_and_reward(model_path, monkeypa
     assert json.loads(Path("mine/eval_results.json").read_text())["eval_rewards/paid/mean"] == 3
     assert json.loads(Path("mine/trainer_state.json").read_text())["global_step"] == 2
     assert Path("mine/adapter_model.safetensors").exists() and "[bold]" in capsys.readouterr().out
+
+
+def test_the_tinker_example_gets_as_far_as_asking_for_a_key(model_path, monkeypatch):
+    monkeypatch.delenv("TINKER_API_KEY", raising=False)
+    with pytest.raises(SystemExit, match="Set TINKER_API_KEY"):
+        run_example("ppo_tinker", f"--model_name_or_path {model_path} --reward_funcs think_answer_format", monkeypatch)

@@ -2,12 +2,15 @@
 
 import gzip
 import json
+import os
 from pathlib import Path
 
 import commands
 import pytest
 from commands import calls, jsonl, rewarded, run
 from datasets import Dataset
+
+from trl_ext.data import read_dataset
 
 ROWS = [{"prompt": "NA", "answer": "007"}, {"prompt": "Thé, or café?", "answer": "1.10"}]
 CSV = 'prompt,answer\nNA,007\n"Thé, or café?",1.10\n'
@@ -75,6 +78,31 @@ def test_json_values_of_mixed_types_arrive_as_written(flags):
     found = rewarded(jsonl(rows), *flags)
     assert repr([row["value"] for row in found]) == repr([*values, None])
     assert [row["late"] for row in found] == [None] * len(values) + ["1"]
+
+
+def test_columns_that_change_far_into_a_file_keep_every_value():
+    rows = [{"prompt": "a", "code": "007", "early": "1", "quoted": '"b"'} for _ in range(1000)]
+    rows += [{"prompt": "a", "code": 7, "late": "null", "quoted": "[]"} for _ in range(600)]
+    found = read_dataset(jsonl(rows))["train"].remove_columns("_place")
+    assert list(found) == [{"early": None, "late": None} | row for row in rows]
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.json", "rows.jsonl"])
+def test_a_file_that_is_in_the_cache_is_not_parsed_again(name):
+    Path(name).write_text(FILES[name])
+    read_dataset(name)
+    saved = os.stat(name)
+    Path(name).write_bytes(b"\0" * saved.st_size)  # unreadable, but with the size and time that the cache knows
+    os.utime(name, ns=(saved.st_atime_ns, saved.st_mtime_ns))
+    assert list(read_dataset(name)["train"].remove_columns("_place")) == ROWS
+
+
+@STREAMING
+def test_a_table_with_other_columns_than_the_first_is_refused(flags):
+    Path("a.csv").write_text(CSV)
+    Path("b.csv").write_text("prompt,solution\na,b\n")
+    with pytest.raises(SystemExit, match=r"b\.csv has other columns"):
+        run("ppo", "*.csv", *flags)
 
 
 @STREAMING

@@ -9,11 +9,14 @@ import pytest
 import tiny
 import torch
 from commands import calls, chat_model, jsonl, run
-from datasets import Dataset
+from datasets import Dataset, Features, List, Value
+from datasets import Image as Picture
 from PIL import Image
 from safetensors.torch import load_file
 from test_turns_and_images import vision_model
 from transformers import AutoModelForSequenceClassification
+
+from trl_ext.data.layouts import examples, in_trls_layout
 
 TRIPLES = [("a b", "c", "d e"), ("f g", "h i", "j"), ("k l", "m", "n"), ("o p", "q r", "s")]
 
@@ -191,3 +194,13 @@ def test_a_flat_question_about_a_picture_becomes_a_chat(command, capsys):
     tiny.dataset(["?"] * 4, image=pictures, **answers).to_parquet("rows.parquet")
     run(command, "rows.parquet", model="seeing")
     assert "reads it:\nuser:<image>?<|im_end|>assistant:\n" in capsys.readouterr().out
+
+
+def test_only_real_pictures_inside_messages_keep_a_dataset_from_being_rewritten():
+    def read(part, feature):
+        features = Features(conversations=List({"role": Value("string"), "content": List(feature)}))
+        data = Dataset.from_list([{"conversations": said("user", [part])}], features)
+        return in_trls_layout(data, "train", examples("text"))
+
+    assert read({"image": Image.new("RGB", (2, 2))}, {"image": Picture()}).column_names == ["conversations"]
+    assert read({"binary": "a"}, {"binary": Value("string")})[0] == {"messages": said("user", [{"binary": "a"}])}
