@@ -34,8 +34,7 @@ class FlagParser(TrlParser):
         self.dataclass_types: list[type] = []  # so that parsing gives plain values, and builds no config yet
 
     @refusing(*_MISTAKES)
-    def parse(self, argv: list[str]) -> argparse.Namespace:
-        words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    def parse(self, words: list[str]) -> argparse.Namespace:
         if words[-1:] == ["--config"]:
             self.error("`--config` needs a YAML file.")
         values, unknown = self.parse_args_and_config(words, return_remaining_strings=True)

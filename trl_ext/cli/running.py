@@ -10,6 +10,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from transformers import TrainingArguments
+from trl import TrlParser
 
 from ..terminal import one_line_errors
 from .flags import Flags
@@ -38,15 +39,17 @@ def parse_and_run(
         argv: By default, the program's own command line.
         defaults: Defaults for any data, such as `output_dir`. They win over `tuned`, and `--config` over them.
     """
-    words, classes = sys.argv[1:] if argv is None else argv, (flags_class, config_class)
+    words = sys.argv[1:] if argv is None else argv
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    classes = (flags_class, config_class)
+    blank: Settings = dict.fromkeys(field.name for kind in classes for field in fields(kind))
+    given = FlagParser(classes, blank | defaults).parse([word for word in words if word not in ("-h", "--help")])
+    suited = {} if given.dataset_name else tuned(given) if callable(tuned) else tuned or {}
+    values = FlagParser(classes, {"do_train": True} | suited | defaults).parse(words)
 
-    def parse() -> Namespace:
-        blank: Settings = dict.fromkeys(field.name for kind in classes for field in fields(kind))
-        given = FlagParser(classes, blank | defaults).parse([word for word in words if word not in ("-h", "--help")])
-        suited = {} if given.dataset_name else tuned(given) if callable(tuned) else tuned or {}
-        return FlagParser(classes, {"do_train": True} | suited | defaults).parse(words)
-
-    def run(values: Namespace, checkpoint: str | None = None) -> None:
+    def run(checkpoint: str | None) -> None:
+        """A config belongs to one process, and so does the `env` of a `--config` file, which TRL's parser sets."""
+        TrlParser().parse_args_and_config(words, return_remaining_strings=True)
         values.resume_from_checkpoint = checkpoint or values.resume_from_checkpoint
         flags, args = build(flags_class, values), build(config_class, values)
         loading = {"revision": flags.model_revision, "attn_implementation": flags.attn_implementation}
@@ -57,14 +60,12 @@ def parse_and_run(
             _keep_from_writing(args)
         main(flags, args)
 
-    values = parse()
     if getattr(values, "ray_learners", 0) and _trains(values):
         from ..remote.ray_learners import train_on_ray
 
-        # Each worker parses for itself, since a config, and the `env` of a `--config` file, belong to one process.
-        train_on_ray(lambda checkpoint: run(parse(), checkpoint), values.output_dir, values.ray_learners)
+        train_on_ray(run, values.output_dir, values.ray_learners)
     else:
-        run(values)
+        run(None)
 
 
 def _trains(values: Namespace) -> bool:

@@ -1,8 +1,11 @@
 """Which of flags, `--config`, a script's defaults and its tuned settings wins."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from ray import cloudpickle
 
 from trl_ext import PPOConfig, cli
 from trl_ext.cli import reviews
@@ -34,3 +37,22 @@ def test_help_shows_the_tuned_defaults(capsys):
     with pytest.raises(SystemExit):
         parsed("--help", {"max_steps": 1234})
     assert "1234" in capsys.readouterr().out
+
+
+def test_a_ray_worker_gets_a_scripts_own_flags_and_the_files_environment(monkeypatch):
+    @dataclass
+    class MyFlags(cli.PPOFlags):
+        colour: str = "red"
+
+    def main(flags, args):
+        Path("seen").write_text(f"{flags.colour} {os.environ['SHADE']} {args.resume_from_checkpoint}")
+
+    def on_a_worker(train, output_dir, learners):
+        del os.environ["SHADE"]
+        cloudpickle.loads(cloudpickle.dumps(train))("checkpoint-2")
+
+    monkeypatch.setenv("SHADE", "light")
+    monkeypatch.setattr("trl_ext.remote.ray_learners.train_on_ray", on_a_worker)
+    Path("run.yaml").write_text("env: {SHADE: dark}\ncolour: blue\n")
+    cli.parse_and_run(main, MyFlags, PPOConfig, argv=["--config=run.yaml"], ray_learners=1)
+    assert Path("seen").read_text() == "blue dark checkpoint-2"
