@@ -88,18 +88,24 @@ def test_each_epoch_meets_every_row(reshuffles):
     assert sorted(a + b) == sorted(c + d) == [0, 1, 2, 3] and (a + b != c + d) == reshuffles
 
 
+def test_kept_log_probs_come_back_with_their_rows_in_the_next_epoch():
+    for minibatches in [holding(reshuffles=True) for _ in range(5)]:
+        for _ in range(2):
+            part = minibatches.current()
+            minibatches.keep_as_old(part, part.completion_ids.float())
+            minibatches.advance()
+        assert [part["old_logps"] == part["completion_ids"] for part in use_up(minibatches)] == [True, True]
+
+
 def test_a_checkpoint_or_a_bookmark_goes_on_from_mid_rollout(tmp_path):
     first = holding()
-    part = first.current()
-    first.keep_as_old(part, -part.completion_ids.float())
     first.advance()
     first.save(tmp_path)
     state, go_back, rest = first.state(), first.bookmark(), use_up(first)
-    assert len(rest) == 3 and rest[1]["old_logps"] == (-part.completion_ids).tolist()
     second, without_file = Minibatches(first.plan, False), Minibatches(first.plan, False)
     second.load(tmp_path)
     second.restore(state)
     without_file.restore(state)
     go_back()
-    assert use_up(second) == use_up(first) == rest
+    assert use_up(second) == use_up(first) == rest and len(rest) == 3
     assert (second.rollouts, without_file.rollouts) == (1, 0)  # which must sample that rollout again

@@ -11,7 +11,7 @@ from tiny import EOS
 from trl_ext.data.template import Template
 from trl_ext.rl.ray_source import Order, Producer, _rollout_rows
 from trl_ext.rl.sampler import Sampler, Stops, Turn
-from trl_ext.rl.sources import Caller, Completion, Demonstrations
+from trl_ext.rl.sources import Caller, Completion, Demonstrations, choose_demonstrations
 
 A, B, C, D = map(tiny.WORDS.index, "abcd")
 TOKENIZER = tiny.tokenizer()
@@ -49,6 +49,8 @@ def test_demonstrations_spread_over_the_groups_that_have_one_and_decay():
     assert list(filter(None, rollouts[1])) == [[B, C, EOS], [D, EOS]]
     assert [8 - given.count(None) for given in rollouts] == [4, 2, 1, 1, 0]
     assert [source.given(rows, index) for index in range(5)] == rollouts  # as Ray's producers get them
+    for seed in range(10):
+        assert torch.tensor(choose_demonstrations([True] * 12, 0.5, 4, seed)).view(3, 4).sum(dim=1).tolist() == [2] * 3
 
 
 @pytest.mark.parametrize(("texts", "error"), [([" b", " b c"], "demonstration of 3 tokens"), (["", None], "no row")])
