@@ -54,9 +54,8 @@ def stale_samples_carry_the_log_probs_of_the_policy_that_sampled():
     assert all(ratio != 1 for ratio in logged(trainer, "policy/ratio")[1:])
     for version, batch in enumerate(seen[1:]):
         model.load_state_dict(versions[version])
-        prompt, completion = (
-            batch[f"{part}_ids"][0][batch[f"{part}_mask"][0] == 1] for part in ("prompt", "completion")
-        )
+        prompt = batch.prompt_ids[0][batch.prompt_mask[0] == 1]
+        completion = batch.completion_ids[0][batch.mask[0]]
         expected = solo_logps(model, prompt.tolist(), completion.tolist())[0]
         assert_close(batch.old_logps[0, : len(completion)], expected, atol=1e-5, rtol=0)
 

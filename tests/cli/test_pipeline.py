@@ -12,7 +12,7 @@ from peft import AutoPeftModelForCausalLM, LoraConfig
 from safetensors.torch import load_file
 from tiny import logged, supervised, trained
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, set_seed
 
 from trl_ext.cli import main
 
@@ -59,6 +59,17 @@ def test_each_example_trains_on_its_embedded_data_as_the_command_does(name, mode
     weights = load_file(f"outputs/{name}/model.safetensors")
     assert_close(weights, load_file("command/model.safetensors"), atol=0, rtol=0)
     assert not torch.equal(weights["lm_head.weight"], tiny.model().lm_head.weight)
+
+
+def test_the_loop_from_parts_learns(model_path):
+    def likes_a(completions, **kwargs):
+        return [text.split().count("a") / 16 for text in completions]
+
+    train = runpy.run_path(str(EXAMPLES / "ppo_from_parts.py"))["train"]
+    train.__globals__["LEARNING_RATE"] = 3e-3
+    set_seed(0)
+    scores = train(model_path, tiny.PROMPTS, likes_a, rollouts=30)
+    assert max(scores[:3]) < 0.1 and min(scores[-3:]) > 0.3
 
 
 @pytest.mark.parametrize("gsm8k", [False, True])

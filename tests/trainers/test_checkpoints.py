@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trl_ext import ValueModel
+from trl_ext.trainers.manifest import Manifest
 
 IDS = torch.tensor([[7, 8, 9, 10]])
 RUN = {
@@ -66,21 +67,22 @@ def test_the_reference_survives_a_resume_that_starts_from_the_checkpoints_own_we
 
 
 def train_until_killed(folder, victim):
-    """Train, and die by SIGKILL on the third call of the trainer's method `victim`."""
+    """Train, and die by SIGKILL on the third call of `victim`, a method of the trainer or of a manifest."""
     os.chdir(folder)
     trainer, calls = ppo(**RUN | {"save_steps": 2, "save_total_limit": 1}), []
-    method = getattr(trainer, victim)
+    owner = Manifest if victim == "write" else trainer
+    method = getattr(owner, victim)
 
     def fatal(*args, **kwargs):
         calls.append(victim)
         return os.kill(os.getpid(), signal.SIGKILL) if len(calls) == 3 else method(*args, **kwargs)
 
-    setattr(trainer, victim, fatal)
+    setattr(owner, victim, fatal)
     trainer.train()
 
 
 @pytest.mark.parametrize(
-    ("victim", "last_whole"), [("_calculate_rewards", 8), ("_save_optimizer_and_scheduler", 4), ("_write_manifest", 4)]
+    ("victim", "last_whole"), [("make_rollout", 8), ("_save_optimizer_and_scheduler", 4), ("write", 4)]
 )
 def test_a_killed_run_resumes_from_its_last_whole_checkpoint(victim, last_whole, tmp_path):
     context = multiprocessing.get_context("forkserver")

@@ -193,10 +193,9 @@ def test_a_bf16_model_trains_in_float32_so_that_tiny_updates_count():
     for part in ("policy", "critic"):
         moved = torch.cat([(before[name] != after[name]).flatten() for name in before if name.startswith(part)])
         assert moved.float().mean() > 0.8
-    assert {
-        x.dtype
-        for x in [*after.values(), *(seen[0][name] for name in ("advantages", "returns", "old_per_token_logps"))]
-    } == {torch.float32}
+    assert {x.dtype for x in [*after.values(), seen[0].advantages, seen[0].returns, seen[0].old_logps]} == {
+        torch.float32
+    }
 
 
 @pytest.mark.parametrize("critic", ["separate", "shared", "none"])

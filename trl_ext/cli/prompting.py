@@ -14,7 +14,8 @@ from ..data.layouts import PROMPTS, Layout
 from ..models.loading import find_file, hub_options, is_adapter
 from ..rewards.text import text_of
 from ..terminal import inert, refusing
-from ..trainers.opening import load_processor, loading_options
+from ..trainers.companions import loading_options
+from ..trainers.opening import load_processor
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
 _CHARACTERS_SHOWN = 1500

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..files import check_format
 from .loading import find_file
 
 FORMAT_VERSION = 1
@@ -86,7 +87,6 @@ def _read_file(*paths: str) -> SavedHead | None:
             tensors |= {key: file.get_tensor(key) for key in file.keys() if key.startswith(_PREFIX)}  # noqa: SIM118
     if _WEIGHT not in tensors:
         return None
-    if int(metadata.get("format_version", 0)) > FORMAT_VERSION:
-        raise ValueError(f"{paths[0]} has format version {metadata['format_version']}. Upgrade trl-ext to read it.")
+    check_format(Path(paths[0]), int(metadata.get("format_version", 0)), FORMAT_VERSION)
     head = ValueHead.from_weights(tensors[_WEIGHT], tensors.get("v_head.summary.bias"))
     return SavedHead(head, separate=metadata.get("critic") == "separate")

@@ -6,7 +6,7 @@ The trainers run as they do locally, with a sampler, a scorer and backward passe
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from peft import LoraConfig
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from ..data.cells import Rows
+from ..overrides import ConfigView
 from ..rl.reference import Reference
 from ..rl.rollout import Rollout, Sample
 from ..rl.sampler import Stops
@@ -144,7 +145,8 @@ class TinkerPPOTrainer(TinkerTrainer, PPOTrainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.guard.ratio_threshold = None  # the service cannot drop gradients
+        # The service cannot drop gradients.
+        self.guard.args = cast(PPOConfig, ConfigView(self.args, ratio_threshold=None))
 
 
 class TinkerGRPOTrainer(TinkerTrainer, GRPOTrainer):

@@ -27,11 +27,8 @@ class RemoteModel(PreTrainedModel):
 
     def __init__(self, config: PreTrainedConfig, service: Service, is_reference: bool = False) -> None:
         super().__init__(config)
-        self.service, self.is_reference, self.embed_tokens = (
-            service,
-            is_reference,
-            nn.Embedding.from_pretrained(torch.zeros(1, 1), freeze=False),
-        )
+        self.service, self.is_reference = service, is_reference
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.zeros(1, 1), freeze=False)
         self.sampled: dict[tuple[int, ...], list[float]] = {}  # the sampler's log-probs, by prompt plus completion
 
     @classmethod

@@ -15,7 +15,6 @@ from transformers import PreTrainedModel
 from ..advantages import adaptive_lam, explained_variance, gae
 from ..fast.gradients import adding_gradients_in_place, reserve_for_update
 from ..fast.scoring import is_fast, run_padded
-from ..hardware import tokens_per_pass
 from ..losses import clipped_value_loss
 from ..metrics import Means, Metrics
 from ..models.base import new_head
@@ -30,7 +29,7 @@ from ..stateful import Plain, SavedModel, Stateful
 from .learner import Learner, NewOptimizer
 from .plan import BatchPlan
 from .rollout import Rollout
-from .scorer import Scored, Scorer
+from .scorer import NO_GRAD_ROOM, Scored, Scorer
 
 if TYPE_CHECKING:
     from ..trainers.ppo_config import PPOConfig
@@ -112,6 +111,7 @@ class HeadCritic(Critic):
             context.engine.share_weights(module.to(context.engine.device))
 
     def hidden(self, part: Rollout) -> Tensor:
+        """(B, prompt + T, width), for `head` to read."""
         raise NotImplementedError
 
     def start(self, policy_updates: int) -> None:
@@ -170,9 +170,7 @@ class SharedCritic(HeadCritic):
 
     @torch.no_grad()
     def hidden(self, part: Rollout) -> Tensor:
-        hidden = self.scorer.score(self.context.policy, part).hidden
-        assert hidden is not None
-        return hidden
+        return self.scorer.hidden(self.context.policy, part)
 
     def watcher(self) -> Callable[[Scored], None]:
         self._watched: list[Tensor] = []
@@ -206,13 +204,8 @@ class SeparateCritic(HeadCritic):
         keep_updates_exact(model)
         if args.disable_dropout:
             disable_dropout(model)
-        scorer = Scorer(
-            args.max_tokens_per_pass
-            or tokens_per_pass(model.config, engine.device, bool(args.activation_checkpointing), 2),
-            is_fast(model.pretrained_model),
-            args.num_generations,
-            image_inputs=context.scorer.image_inputs,
-        )
+        scorer = Scorer(args.token_budget(model.config), is_fast(model.pretrained_model))
+        scorer.image_inputs = context.scorer.image_inputs
         if engine.is_sharded:  # by FSDP2, whichever engine the policy has
             shard(model.backbone, engine.device, engine.compute_dtype)
             shard(model.v_head, engine.device)
@@ -230,15 +223,12 @@ class SeparateCritic(HeadCritic):
             return run_padded(self.model.pretrained_model, **inputs).last_hidden_state
 
     def values(self, rollout: Rollout, plan: BatchPlan, learns: bool, is_warming_up: bool) -> Tensor:
+        values = super().values(rollout, plan, learns, is_warming_up)
         # If the first update covers the rollout, its forward passes are the ones that give the values.
-        come_free = learns and plan.is_epoch_one_update
-        if come_free:
-            values = super().values(rollout, plan, learns, is_warming_up)
-        else:
+        if not (come_free := learns and plan.is_epoch_one_update):
             with torch.no_grad(), self.metrics.clock.phase("values"):
-                values = torch.cat(
-                    [self.read(self.hidden(chunk), chunk.width) for chunk in self.scorer.chunks(rollout)]
-                )
+                for part in replace(self.scorer, budget=NO_GRAD_ROOM * self.scorer.budget).passes(rollout):
+                    values[part.row, : part.width + 1] = self.read(self.hidden(part), part.width)
         if learns:
             with self.metrics.clock.phase("critic"):
                 self.fit(rollout, plan, values, fills_values=come_free)

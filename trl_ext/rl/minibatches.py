@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from accelerate import PartialState
-from accelerate.utils import send_to_device
+from accelerate.utils import gather_object, send_to_device
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -77,12 +77,11 @@ class Minibatches(Stateful):
     def save(self, folder: Path) -> None:
         """With the rollout in hand, a run resumes exactly between any two updates. One with images is sampled again."""
         if self._rollout is not None and self._rollout.images is None:
-            save_file(
-                {name: torch.as_tensor(x).contiguous() for name, x in self._rollout.to_dict().items()}, _file(folder)
-            )
+            tensors = {name: torch.as_tensor(x).contiguous() for name, x in self._rollout.to_dict().items()}
+            save_file(tensors, _file(folder))
 
     def load(self, folder: Path) -> None:
-        if _file(folder).exists():
+        if all(gather_object([_file(folder).exists()])):  # or all ranks sample again
             self._rollout = Rollout.from_dict(send_to_device(load_file(_file(folder)), PartialState().device))
 
     def bookmark(self) -> Callable[[], None]:

@@ -59,7 +59,7 @@ class UpdateGuard(Stateful):
     """
 
     def __init__(self, args: "PPOConfig", metrics: Metrics) -> None:
-        self.args, self.metrics, self.has_stopped, self.ratio_threshold = args, metrics, False, args.ratio_threshold
+        self.args, self.metrics, self.has_stopped = args, metrics, False
         self._means = Means()
         self._loss: Tensor | float = 0.0
 
@@ -82,7 +82,7 @@ class UpdateGuard(Stateful):
         if means:  # there are none if it had no tokens
             self.metrics.note_all(means | {"loss/policy": reduce(loss, "mean")})
             self.has_stopped = not means["policy/approx_kl"] <= (self.args.max_approx_kl or math.inf)
-        skips = not means or self.has_stopped or not means["policy/ratio"] <= (self.ratio_threshold or math.inf)
+        skips = not means or self.has_stopped or not means["policy/ratio"] <= (self.args.ratio_threshold or math.inf)
         self.metrics.note("policy/skipped_updates", skips)
         return not skips
 
@@ -136,11 +136,10 @@ class CriticPacing(Pacing, TrainerCallback):
 
     def on_optimizer_step(self, *args: object, lr_scheduler: LRScheduler, **kwargs: object) -> None:
         if self.is_warming_up:
-            rates = [group["lr"] for group in schedules.groups_of(lr_scheduler)]
-            self._before = copy.deepcopy(lr_scheduler.state_dict()), rates
+            self._before = copy.deepcopy(lr_scheduler.state_dict()), list(map(dict, schedules.groups_of(lr_scheduler)))
 
     def on_step_end(self, *args: object, lr_scheduler: LRScheduler, **kwargs: object) -> None:
         if self.is_warming_up:
-            state, rates = self._before
-            lr_scheduler.load_state_dict(state)
-            schedules.set_rates(lr_scheduler, rates)
+            lr_scheduler.load_state_dict(self._before[0])
+            for group, before in zip(schedules.groups_of(lr_scheduler), self._before[1], strict=True):
+                group.update(before)

@@ -25,7 +25,7 @@ class BatchPlan:
 
     @classmethod
     def for_rows(cls, args: GRPOConfig, rows: int) -> Self:
-        """For a rollout of any size, in updates that are no larger than `args` ask for, and have no empty part."""
+        """For a rollout of any size. Micro-batches are never empty, so at a batch size of 1 some may have two rows."""
         accumulation = min(args.gradient_accumulation_steps, rows)
         updates = min(math.ceil(rows / (args.per_device_train_batch_size * accumulation)), rows // accumulation)
         return cls(updates * accumulation, accumulation, args.num_iterations, args.world_size)

@@ -78,7 +78,7 @@ class Rollout:
     sampling_logps: Tensor | None = None
     sampling_mask: Tensor | None = None
     images: list[list[object] | None] | None = None
-    # Counts over the whole rollout and all ranks, of `mask`, `judged_mask` and the demonstrations' part of `mask`.
+    # The judge's counts over the whole rollout and all ranks: of `mask`, `judged_mask` and demonstrations.
     tokens: int = 0
     judged_tokens: int = 0
     demo_tokens: int = 0
@@ -88,6 +88,10 @@ class Rollout:
 
     @classmethod
     def of(cls, samples: list[Sample], device: torch.device | str = "cpu", multiple_of: int = 1) -> Self:
+        for row, sample in enumerate(samples):
+            if not (sample.prompt_ids and sample.completion_ids):
+                raise ValueError(f"Row {row} has an empty prompt or completion. Each needs at least one token.")
+
         def padded(name: str, value: int = 0, side: str = "right") -> Tensor | None:
             rows = [getattr(sample, name) for sample in samples]
             return None if rows[0] is None else pad([*map(torch.as_tensor, rows)], value, side, multiple_of).to(device)
@@ -117,7 +121,7 @@ class Rollout:
     def from_dict(cls, tensors: dict[str, Tensor]) -> Self:
         """From the tensors of `to_dict`. Only the ids and their masks are needed."""
         zeros = torch.zeros_like(tensors["completion_ids"], dtype=torch.float32)
-        values: dict[str, Any] = dict.fromkeys(("rewards", "advantages"), zeros)
+        values: dict[str, Any] = {"rewards": zeros.clone(), "advantages": zeros.clone()}
         values |= dict.fromkeys(("truncated", "is_demo"), zeros[:, 0].bool())
         values |= {"row": torch.arange(len(zeros), device=zeros.device), "raw_scores": zeros[:, 0]}
         for name in (entry.name for entry in fields(cls)):
@@ -145,7 +149,7 @@ class Rollout:
 
     @property
     def set_apart(self) -> Tensor:
-        """(B,), true on demonstrations if they get `demo_advantage`, and so stay out of every statistic."""
+        """(B,), true on demonstrations if they get `demo_advantage`, and so do not count as judged."""
         return self.is_demo & (self.judged_tokens < self.tokens)
 
     @property

@@ -1,7 +1,5 @@
 """Making an optimiser and its schedule follow the present settings, from the step that they have reached."""
 
-from collections.abc import Sequence
-
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from transformers import TrainingArguments, get_scheduler
@@ -27,11 +25,6 @@ def unwrapped(scheduler: LRScheduler) -> LRScheduler:
 
 def groups_of(scheduler: LRScheduler) -> list[Plain]:
     return unwrapped(scheduler).optimizer.param_groups
-
-
-def set_rates(scheduler: LRScheduler, rates: Sequence[float | torch.Tensor]) -> None:
-    for group, rate in zip(groups_of(scheduler), rates, strict=True):
-        group["lr"] = rate
 
 
 def stretch(scheduler: LRScheduler, args: TrainingArguments, steps: int) -> None:
@@ -61,5 +54,6 @@ def restore_settings(scheduler: LRScheduler, settings: list[Plain]) -> None:
 
 def _catch_up(scheduler: LambdaLR) -> None:
     shares = (share(scheduler.last_epoch) for share in scheduler.lr_lambdas)
-    scheduler._last_lr = rates = [peak * share for peak, share in zip(scheduler.base_lrs, shares, strict=True)]
-    set_rates(scheduler, rates)
+    scheduler._last_lr = [peak * share for peak, share in zip(scheduler.base_lrs, shares, strict=True)]
+    for group, rate in zip(groups_of(scheduler), scheduler._last_lr, strict=True):
+        group["lr"] = rate

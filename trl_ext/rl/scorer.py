@@ -58,9 +58,8 @@ class Scorer:
 
     def chunks(self, rollout: Rollout) -> list[Rollout]:
         """Cut `rollout` in order, for passes without gradients. Groups stay whole, so their prompt is read once."""
-        size = max(
-            NO_GRAD_ROOM * self.budget // _most_on_any_rank(rollout.prompt_ids.size(1) + rollout.width, rollout), 1
-        )
+        longest = _most_on_any_rank(rollout.prompt_ids.size(1) + rollout.width, rollout)
+        size = max(NO_GRAD_ROOM * self.budget // longest, 1)
         size, rows = size // self.group_size * self.group_size or size, range(len(rollout))
         return [rollout.take(rows[start : start + size]) for start in rows[::size]]
 
@@ -80,6 +79,12 @@ class Scorer:
             output = model(**inputs, **routing, labels=labels, fused_lm_head=True)
         entropy = None if output.entropy is None else output.entropy[:, -width:]
         return Scored(output.log_probs[:, -width:], entropy, output.hidden, output.aux_loss)
+
+    def hidden(self, model: nn.Module, part: Rollout) -> Tensor:
+        """The last hidden states alone, for which the output layer need not run."""
+        inputs = self.inputs(part)
+        with self.autocast():
+            return model(**inputs, labels=torch.full_like(inputs["input_ids"], IGNORED), fused_lm_head=True).hidden
 
     @torch.no_grad()
     def logps(self, model: nn.Module, rollout: Rollout, watch: Callable[[Scored], None] | None = None) -> Tensor:

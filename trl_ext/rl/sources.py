@@ -82,10 +82,8 @@ class Demonstrations(PolicySource):
         ]
 
     def _ids(self, row: Row, where: str) -> list[int]:
-        ids, most = (
-            self.template.finished(row["prompt"], row[DEMO_COLUMN], self.stops.ids, where),
-            self.args.max_completion_length,
-        )
+        ids = self.template.finished(row["prompt"], row[DEMO_COLUMN], self.stops.ids, where)
+        most = self.args.max_completion_length
         if len(ids) > (most or len(ids)):
             raise ValueError(
                 f"{where} has a demonstration of {len(ids)} tokens, and `max_completion_length` is {most}. Raise that "

@@ -49,9 +49,8 @@ class Foundation(Trainer):
             model.config.use_cache = use_cache
         self.is_optimizer_given, self.is_schedule_given = self.optimizer is not None, self.lr_scheduler is not None
 
-        self.engine = engine = Engine(
-            self.accelerator, self.get_cp_size() * self.get_sp_size() * self.get_tp_size() > 1
-        )
+        splits_rows = self.get_cp_size() * self.get_sp_size() * self.get_tp_size() > 1
+        self.engine = engine = Engine(self.accelerator, splits_rows)
         engine.share_weights(model)  # before any copy is made of it
         if self.accelerator.is_fsdp2 and (policy := self.accelerator.state.fsdp_plugin.mixed_precision_policy):
             # accelerate would round the log-probs that the model returns, and the sums of gradients, to bf16.
@@ -147,7 +146,7 @@ class BaseTrainer(Bridge):
     def _save_for_push(self) -> bool:
         """Save first, so that a failed push loses nothing. Returns whether this process is the one to upload."""
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        self.outputs.save(self.write_model, self.state.global_step)
+        self.save_without_push()
         return self.is_world_process_zero()
 
     def _hub_card(self, tags: object = None, **card: object) -> str:

@@ -5,6 +5,7 @@ file, so a release that moves one of those names fails there first.
 """
 
 import copy
+import re
 import sys
 import tempfile
 import time
@@ -46,7 +47,16 @@ from .outputs import Outputs
 from .reward_sources import RewardCalls
 
 _DUE = ("should_log", "should_evaluate", "should_save")
-_NOTED_BY_US = ("num_tokens", "reward", "reward_std", "frac_reward_zero_std")
+_NOTED_BY_US = re.compile(
+    "num_tokens|reward(_std)?|frac_reward_zero_std|completions/(clipped_ratio|m(ean|in|ax)_.*length)"
+)
+# We call TRL's own, and take only part of what they do.
+_NOT_EXTENSIBLE = {
+    "_generate_and_score_completions",
+    "_calculate_rewards",
+    "_get_per_token_logps_and_entropies",
+    "_compute_loss",
+}
 
 
 class View(ConfigView):
@@ -54,6 +64,8 @@ class View(ConfigView):
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self.viewed, name, value)
+
+    __class__ = property(lambda self: type(self.viewed))  # type: ignore[assignment]  # TRL's profiler logs its name
 
 
 @contextmanager
@@ -79,19 +91,15 @@ def parse_as_dicts(config: type[TrainingArguments], *names: str) -> None:
 def checked_as_groups(args: TrainingArguments) -> Iterator[None]:
     """TRL's config refuses one sample for each prompt, part-way through its set-up. So show it a rollout of groups."""
     rows = args.generation_batch_size
-    times = 1 if rows and rows > 1 else 2  # a rollout of one group needs two rows
+    times = 2 if rows is None or rows == args.per_device_train_batch_size == 1 else 1  # a group needs two rows
     if rows:
         args.generation_batch_size *= times
     else:
         args.steps_per_generation = times * (args.steps_per_generation or args.gradient_accumulation_steps)
     with replaced(args, num_generations=max(rows or 0, 2), num_generations_eval=args.num_generations_eval or 1):
         yield
-    if args.steps_per_generation % times:
-        raise ValueError("`generation_batch_size` (1) must be divisible by the global batch size (2).")
-    args.generation_batch_size, args.steps_per_generation = (
-        args.generation_batch_size // times,
-        args.steps_per_generation // times,
-    )
+    args.generation_batch_size //= times
+    args.steps_per_generation //= times
 
 
 class Bridge(Trainer):
@@ -144,6 +152,9 @@ class Bridge(Trainer):
             self.outputs.save(self.write_model, self.state.global_step, output_dir)
         if pushes:
             self.push_to_hub(commit_message="Model save")  # which saves
+
+    def save_without_push(self) -> None:
+        self.save_model(_internal_call=True)
 
     def write_model(self, folder: str) -> None:
         """Under FSDP2 and ZeRO too, write a plain model with its float32 weights, however checkpoints are sharded."""
@@ -245,6 +256,11 @@ class OnlineBridge(Bridge):
     positions: int
     has_dropped_update = False
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if unused := sorted(_NOT_EXTENSIBLE & vars(cls).keys()):
+            raise TypeError(f"trl-ext's trainers would not call {unused}. Override `make_rollout` or `loss`.")
+
     def __init__(
         self, model: object, functions: list, weights: list | None, args: trl.GRPOConfig, **kwargs: object
     ) -> None:
@@ -307,21 +323,20 @@ class OnlineBridge(Bridge):
                 replaced(whole, generate=partial(whole.generate, synced_gpus=False)) if whole else nullcontext(),
                 replaced(self, model_wrapped=whole or self.model_wrapped),
             ):
-                return Turn(
-                    *trl_turn([prompt_ids[i] for i in rows], images and [images[i] for i in rows], num_generations)
-                )
+                chosen = [prompt_ids[row] for row in rows], images and [images[row] for row in rows]
+                return Turn(*trl_turn(*chosen, num_generations))
 
         with self.metrics.clock.phase("sampling"):
             return self.sampler.turn(prompt_ids, generate)
 
     def trl_samples(self, rows: list[Row], calls: RewardCalls) -> list[Sample]:
         """TRL's rollout, with its tools, environments and images, but without its scoring or its logs."""
-        made: list[Any] = []
+        generated: dict[str, Any] = {}
 
         def generate(prompts: list[Prompt]) -> tuple:
             with nullcontext() if self.rollout_func else self.sampler.gathered():
-                made.extend([prompts, *self._generate(prompts)])
-            return tuple(made[1:])
+                generated.update(prompts=prompts, results=self._generate(prompts))
+            return generated["results"]
 
         def reward(*args: object) -> Tensor:
             with self.metrics.clock.phase("rewards"):
@@ -341,10 +356,10 @@ class OnlineBridge(Bridge):
         self.state.num_input_tokens_seen = seen
         by_function = {f"rewards/{name}/{kind}" for name in self.reward_func_names for kind in ("mean", "std")}
         for name, values in self.pop_trl_metrics().items():
-            if not (name in _NOTED_BY_US or name in by_function or name.startswith("completions/")):
+            if not (_NOTED_BY_US.fullmatch(name) or name in by_function):
                 self.metrics.noted[name] += values
 
-        prompts, prompt_ids, completion_ids, tool_masks, completions, *_ = made
+        prompt_ids, completion_ids, tool_masks, completions, *_ = generated["results"]
         logps, candidates, images = map(batch.get, ("sampling_per_token_logps", "sampling_mask", "images"))
         return [
             Sample(
@@ -356,7 +371,7 @@ class OnlineBridge(Bridge):
                 images=images and images[row],
                 sampling_logps=None if logps is None else logps[row, : len(ids)],
                 sampling_mask=None if candidates is None else candidates[row, : len(ids)],
-                prompt=prompts[row],
+                prompt=generated["prompts"][row],
                 completion=completions[row],
             )
             for row, (ids, rewards) in enumerate(zip(completion_ids, calls.by_row(), strict=True))
@@ -370,12 +385,10 @@ class OnlineBridge(Bridge):
 
     def print_table(self) -> None:
         """TRL would pass on the escape codes of prompts and completions."""
-        logs, rows = self._logs, self.args.num_completions_to_print
+        logs, step, rows = self._logs, self.state.global_step, self.args.num_completions_to_print
         extra = inert({name: [x if isinstance(x, list) else str(x) for x in xs] for name, xs in logs["extra"].items()})
         texts = (inert(list(logs[name])) for name in ("prompt", "completion"))
-        print_prompt_completions_sample(
-            *texts, logs["rewards"], logs["advantages"], self.state.global_step, rows, extra
-        )
+        print_prompt_completions_sample(*texts, logs["rewards"], logs["advantages"], step, rows, extra)
 
     def add_to_table(self, samples: list[Sample], advantages: Tensor) -> None:
         rows = gather_object([(redact_secrets([s.prompt, s.completion]), s.rewards) for s in samples])
@@ -451,6 +464,7 @@ class OnlineBridge(Bridge):
         self._initial_global_step = self._globalstep_last_logged = self.state.global_step
         self._initial_num_input_tokens_seen = self.state.num_input_tokens_seen
         self._tr_loss, self._total_loss_scalar = torch.zeros((), device=args.device), 0.0
+        self.model_wrapped.zero_grad()
         self._load_rng_state(checkpoint)
 
     def announce_run(self, evaluates: bool) -> None:
@@ -470,12 +484,11 @@ class OnlineBridge(Bridge):
             vars(self.control).update({name: any(getattr(call[2], name) for call in calls) for name in _DUE})
             self._maybe_log_save_evaluate(*calls[-1][0], **calls[-1][1])
 
-        args = ConfigView(self.args, gradient_accumulation_steps=plan.accumulation)
-        view, batches = View(self, args=args, _maybe_log_save_evaluate=put_off), [[Row()]] * plan.steps
-        start = self.start_time
-        Trainer._run_epoch(
-            view, self.model_wrapped, epoch, batches, plan.steps, plan.updates, None, None, start, None, 0, 0
-        )
+        run_epoch = partial(Trainer._run_epoch, View(self, _maybe_log_save_evaluate=put_off), self.model_wrapped, epoch)
+        fresh = {"resume_from_checkpoint": None, "epochs_trained": 0, "steps_trained_in_current_epoch": 0}
+        self.control = self.callback_handler.on_epoch_begin(self.args, self.state, self.control)
+        with replaced(self.args, gradient_accumulation_steps=plan.accumulation):  # fewer, if there are fewer rows
+            run_epoch([[Row()]] * plan.steps, plan.steps, plan.updates, None, None, self.start_time, **fresh)
         return catch_up
 
     def end_run(self) -> None:

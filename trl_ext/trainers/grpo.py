@@ -51,11 +51,7 @@ class GRPOTrainer(OnlineTrainer):
         rollout, scores = self.judge.score(samples, learns)  # with the EOS penalty, normalised and clipped
         rollout = self.with_logps(rollout, needs_old=self.plan.moves_within_rollout)
         size = self.num_generations if learns else self.num_generations_eval
-        pools = (
-            scores.totals.double().view(1, -1)
-            if self.scale_rewards == "batch"
-            else scores.totals.double().view(-1, size)
-        )
+        pools = scores.totals.double().view(-1, len(scores.totals) if self.scale_rewards == "batch" else size)
         is_flat = nanstd(pools, dim=1) < 1e-8 if pools.size(1) > 1 else pools.new_ones(1)
         self.metrics.note("frac_reward_zero_std", is_flat.float().mean())
         return self.with_advantages(rollout, own_rows(self._advantages(scores, size)))

@@ -11,7 +11,7 @@ import torch
 import xxhash
 from transformers import TrainingArguments
 
-from ..files import files_in
+from ..files import check_format, files_in
 from ..hub import is_private
 from ..rl.schedules import follows_metric
 from ..stateful import Plain
@@ -65,8 +65,7 @@ class Manifest:
             values = json.loads((folder / MANIFEST).read_bytes())
         except (OSError, ValueError) as error:
             raise ValueError(f"{folder} is not a trl-ext checkpoint: cannot read its {MANIFEST}.") from error
-        if (version := values.pop("format_version")) > FORMAT_VERSION:
-            raise ValueError(f"{folder} has format version {version}. Upgrade trl-ext to read it.")
+        check_format(folder, values.pop("format_version"), FORMAT_VERSION)
         manifest = cls(**values)
         # Up to 0.3.0, a checkpoint had its settings only in a pickle, and pooled all its scores.
         manifest.settings = manifest.settings or _pickled_settings(folder)

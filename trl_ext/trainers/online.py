@@ -27,9 +27,8 @@ from ..data.prompts import (
 from ..data.template import Template
 from ..fast.gradients import reserve_for_update
 from ..fast.scoring import add_fast_scoring, is_fast
-from ..hardware import tokens_per_pass
 from ..metrics import Metrics
-from ..models.backbone import context_length
+from ..models.backbone import Model, context_length
 from ..models.copying import skeleton
 from ..models.preparation import disable_dropout, run_head_in_float32
 from ..ranks import sum_over_ranks
@@ -117,9 +116,10 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
 
         # TRL insists on prompts and rewards, which an open loop brings itself.
         is_open = train_dataset is None and not kwargs.get("environment_factory")
+        sources = functions + self.token_reward_funcs
         super().__init__(
             policy,
-            functions + self.token_reward_funcs or [_no_reward] * is_open,
+            sources if sources or not is_open else [_no_reward],
             args.reward_weights and [*args.reward_weights, *[1.0] * len(self.token_reward_funcs)],
             args,
             train_dataset=Dataset.from_dict({"prompt": [""]}) if is_open else train_dataset,
@@ -164,15 +164,14 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
     def _set_up_learning(self, ref_model: ModelSource | None) -> None:
         args = self.args
         self.reference = self.new_reference(ref_model) if args.beta else None
-        self.ref_model = self.reference and self.reference.model
+        self.ref_model: Model = self.reference and self.reference.model
         if args.sync_ref_model:
             self.add_callback(trl.SyncRefModelCallback(self.ref_model, self.accelerator))
+        precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.accelerator.mixed_precision)
         for function in self.reward_funcs:
             if isinstance(function, ModelReward):
                 function.model.to(self.engine.device)
-                function.autocast_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(
-                    self.accelerator.mixed_precision
-                )
+                function.autocast_dtype = precision
         self.judge = Judge(args, self.metrics)
         self.reward_stats = self.judge.scale.scores
         self.minibatches = Minibatches(BatchPlan.of(args), reshuffles=self.has_token_advantages)
@@ -180,10 +179,7 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
 
     def new_scorer(self) -> Scorer:
         args, model = self.args, self.model
-        fitting = tokens_per_pass(
-            model.config, self.engine.device, bool(args.activation_checkpointing), args.trained_models
-        )
-        budget, autocast = args.max_tokens_per_pass or fitting, self.accelerator.autocast
+        budget, autocast = args.token_budget(model.config), self.accelerator.autocast
         return Scorer(budget, is_fast(model), args.num_generations, self.aux_loss_enabled, autocast, self.image_inputs)
 
     def new_sampler(self, stops: Stops) -> Sampler:
@@ -235,6 +231,7 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
         plan, taken = BatchPlan.of(self.args), self.state.global_step
         self.minibatches.start(plan, taken * plan.accumulation, plan.rollouts_for(taken))
         self.pacing.start(updates)
+        self.clear_table()
         self.open_loop.is_open = False
 
     # From prompts to a rollout
@@ -252,8 +249,9 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
     def roll_out(self, samples: list[Sample]) -> Rollout:
         """`make_rollout`, counted and logged."""
         learns, tokens = self.model.training, note_lengths(samples, self.metrics, self.engine.device)
-        self.state.num_input_tokens_seen += tokens * learns
-        self.minibatches.rollouts += learns
+        if learns:
+            self.state.num_input_tokens_seen += tokens
+            self.minibatches.rollouts += 1
         rollout = self.make_rollout(samples, learns)
         if learns:
             self.recorder.note(self.state.global_step, rollout)
@@ -274,11 +272,7 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
             if watch or (needs_old and not rollout.is_stale):
                 logps = self.scorer.logps(self.model, rollout, watch)
                 rollout = rollout if rollout.is_stale else replace(rollout, old_logps=logps)
-            return (
-                replace(rollout, ref_logps=self.scorer.logps(self.reference.model, rollout))
-                if self.reference
-                else rollout
-            )
+            return replace(rollout, ref_logps=self.scorer.logps(self.ref_model, rollout)) if self.reference else rollout
 
     def with_advantages(self, rollout: Rollout, advantages: Tensor) -> Rollout:
         apart = rollout.set_apart[:, None] & rollout.mask if self.has_token_advantages else rollout.set_apart
@@ -290,11 +284,16 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
     def plan(self) -> BatchPlan:
         return self.minibatches.plan if self.model.training else BatchPlan(ranks=self.args.world_size)
 
-    def training_step(self, model: nn.Module, rows: list[Row], num_items_in_batch: object = None) -> Tensor:
-        """One micro-batch. The data loader repeats a rollout's `rows` for each of them."""
-        model.train()
+    def enter_training(self) -> None:
+        self.model_wrapped.train()
+        if hasattr(self.optimizer, "train"):  # a schedule-free one evaluates with other weights
+            self.optimizer.train()
+
+    def training_step(self, model: nn.Module, inputs: list[Row], num_items_in_batch: object = None) -> Tensor:
+        """One micro-batch. The data loader repeats a rollout's rows for each of them."""
+        self.enter_training()
         if self.minibatches.is_empty:
-            self.minibatches.hold(self.roll_out(self.source.sample(rows, self.minibatches.rollouts)))
+            self.minibatches.hold(self.roll_out(self.source.sample(inputs, self.minibatches.rollouts)))
         micro_batch = self.minibatches.current()
         parts = [] if self.pacing.is_paused else self.passes(micro_batch)
         if parts and self.scorer.packs and self.engine.is_alone:  # on the fast path, every weight gets a gradient
@@ -388,12 +387,12 @@ class OnlineTrainer(BaseTrainer, OnlineBridge, trl.GRPOTrainer, Foundation):
         return output
 
     @torch.no_grad()
-    def prediction_step(self, model: nn.Module, rows: list[Row], *args: object, **kwargs: object) -> tuple:
+    def prediction_step(self, model: nn.Module, inputs: list[Row], *args: object, **kwargs: object) -> tuple:
         with self.metrics.apart():
-            samples = PolicySource(self.complete).sample(rows, 0)
+            samples = PolicySource(self.complete).sample(inputs, 0)
             rollout = self.roll_out(samples)
             loss = self.eval_loss(model, rollout)
-            self.evaluation.add(rows, samples, rollout.raw_scores, self.metrics.pop())
+            self.evaluation.add(inputs, samples, rollout.raw_scores, self.metrics.pop())
         return loss, None, None
 
     def eval_loss(self, model: nn.Module, rollout: Rollout) -> Tensor:

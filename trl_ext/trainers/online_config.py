@@ -1,11 +1,14 @@
 """The settings that PPO and GRPO share."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import inf
 
 import trl
+from transformers import PreTrainedConfig
 
-from .bridge import parse_as_dicts
+from ..hardware import tokens_per_pass
+from .bridge import checked_as_groups, parse_as_dicts
 from .config import BaseConfig, setting
 
 
@@ -49,15 +52,22 @@ class OnlineConfig(BaseConfig, trl.GRPOConfig):
         1, "How many rollouts the producers' weights may lag behind the trainer's.", bounds=(0, inf)
     )
 
+    needs_groups = True
+
     @property
     def trained_models(self) -> int:
         return 1
+
+    def token_budget(self, model: PreTrainedConfig) -> int:
+        checkpointing = bool(self.activation_checkpointing)
+        return self.max_tokens_per_pass or tokens_per_pass(model, self.device, checkpointing, self.trained_models)
 
     def __post_init__(self) -> None:
         # The token budget bounds activations without computing them twice.
         if self.activation_checkpointing is None and self.gradient_checkpointing is None:
             self.activation_checkpointing: bool | None = False
-        super().__post_init__()
+        with nullcontext() if self.needs_groups or self.num_generations != 1 else checked_as_groups(self):
+            super().__post_init__()
         need_demos = self.changed("demo_ratio_decay", "demo_advantage", "demo_loss_coef")
         need_ray = self.changed("ray_producer_resources", "max_staleness")
         self._refuse(

@@ -24,7 +24,6 @@ class OpenLoop:
     def open(self, checkpoint: str | bool | None) -> None:
         with self.trainer.new_run(checkpoint) as folder:
             self.trainer.set_up_run(folder, self._last_step)
-        self._check_steps_left()
         self._announce(evaluates=self.args.eval_on_start)
 
     def finish(self) -> None:
@@ -48,21 +47,27 @@ class OpenLoop:
         trainer, minibatches = self.trainer, self.trainer.minibatches
         _check(prompts)
         self._make_open()
-        self._check_steps_left()
+        if trainer.state.global_step >= self._last_step:
+            raise ValueError(f"The run has taken its {self._last_step} steps. Raise `max_steps`, or leave it unset.")
         if trainer.control.should_training_stop:
             raise ValueError("A callback has stopped the run, as `trainer.control.should_training_stop` shows.")
         self._check_row_counts(len(prompts), len(completions), len(rewards))
-        vocabulary = trainer.model.config.get_text_config().vocab_size
-        limits = trainer.sampler.stops, trainer.positions, vocabulary, trainer.has_token_advantages
-        rows = [
-            {"prompt": p, "completion": c, "reward": r} for p, c, r in zip(prompts, completions, rewards, strict=True)
-        ]
-        samples = Caller(trainer.tokenize, trainer.template, *limits).sample(rows, index := minibatches.rollouts)
+        caller = Caller(
+            trainer.tokenize,
+            trainer.template,
+            trainer.sampler.stops,
+            trainer.positions,
+            vocabulary=trainer.model.config.get_text_config().vocab_size,
+            takes_token_rewards=trainer.has_token_advantages,
+        )
+        given = zip(prompts, completions, rewards, strict=True)
+        rows = [{"prompt": prompt, "completion": completion, "reward": reward} for prompt, completion, reward in given]
+        samples = caller.sample(rows, index := minibatches.rollouts)
 
         plan = BatchPlan.for_rows(self.args, len(rows))
         self._fit_schedules(plan)
         minibatches.start(plan, rollouts=index)
-        trainer.model.train()
+        trainer.enter_training()
         trainer.clear_table()
         with trainer.metrics.apart() as noted:
             with trainer.metrics.clock.running("update"):
@@ -101,10 +106,6 @@ class OpenLoop:
             taken = getattr(schedules.unwrapped(trainer.lr_scheduler), "last_epoch", 0)  # none in a critic's warm-up
             schedules.stretch(trainer.lr_scheduler, self.args, taken + state.max_steps - state.global_step)
         trainer.pacing.stretch(state.max_steps)
-
-    def _check_steps_left(self) -> None:
-        if self.trainer.state.global_step >= self._last_step:
-            raise ValueError(f"The run has taken its {self._last_step} steps. Raise `max_steps`, or leave it unset.")
 
     def _check_row_counts(self, prompts: int, completions: int, rewards: int) -> None:
         if not prompts == completions == rewards:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -71,16 +70,19 @@ class PPOTrainer(OnlineTrainer):
 
     def make_rollout(self, samples: list[Sample], learns: bool) -> Rollout:
         rollout, scores = self.judge.score(samples, learns)  # with the EOS penalty, normalised and clipped
-        # Without a KL to pay, old log-probs can wait for the first update, if that meets every row.
-        can_wait = not learns or (self.plan.is_epoch_one_update and self.minibatches.is_in_first_update)
-        rollout = self.with_logps(rollout, needs_old=bool(self.reference) or not can_wait, watch=self.critic.watcher())
+        rollout = self.with_logps(rollout, self._needs_old_logps(learns), self.critic.watcher())
         rollout = replace(rollout, rewards=self._rewards(rollout, scores, learns))
-        values = self.critic.values(rollout, self.plan, learns, self.pacing.is_warming_up)
+        values = self.critic.values(rollout, self.plan, learns, self.pacing.is_warming_up)  # it may learn here
         if self.args.critic != "none":
             rollout = with_targets(rollout, values, self.args, self.metrics)
         if learns:
             self.guard.has_stopped = False
         return self.with_advantages(rollout, self._advantages(rollout, values, scores))
+
+    def _needs_old_logps(self, learns: bool) -> bool:
+        """Without a KL to pay, they can wait for the first update, if that meets every row."""
+        can_wait = not learns or (self.plan.is_epoch_one_update and self.minibatches.is_in_first_update)
+        return self.reference is not None or not can_wait
 
     def _rewards(self, rollout: Rollout, scores: Scores, learns: bool) -> Tensor:
         """Each token pays for its KL and earns its own reward, and the last one earns the score."""
@@ -126,19 +128,25 @@ class PPOTrainer(OnlineTrainer):
 
     def eval_loss(self, model: nn.Module, rollout: Rollout) -> Tensor:
         """Minus what PPO maximises: the rewards less beta times the KL. The surrogate of a fresh sample is always 0."""
-        noted = self.metrics.means()
-        score, dense, kl = np.nan_to_num(
-            [noted.get(f"objective/{name}", 0) for name in ("scores", "token_rewards", "kl")]
-        )
+        noted, names = self.metrics.means(), ("scores", "token_rewards", "kl")
+        score, dense, kl = np.nan_to_num([noted.get(f"objective/{name}", 0) for name in names])
         return rollout.rewards.new_tensor(self.beta * kl - score - dense)
 
     def _new_critic(self, given: ModelSource, value_model: ModelSource | None) -> Critic:
         head = head_of(given, self.args) if value_model is None and self.args.critic != "none" else None
-        separate = partial(self.companions.value_model, self.model if value_model is None else value_model, head)
-        shared = self.model, self.scorer, self.engine, self.metrics, self.new_optimizer
-        critic = CRITICS[self.args.critic](
-            Context(self.args, *shared, lambda: self.state.global_step + 1, separate, head)
+        start = self.model if value_model is None else value_model
+        context = Context(
+            self.args,
+            self.model,
+            self.scorer,
+            self.engine,
+            self.metrics,
+            self.new_optimizer,
+            step=lambda: self.state.global_step + 1,
+            separate_model=lambda: self.companions.value_model(start, head),
+            head=head,
         )
+        critic = CRITICS[self.args.critic](context)
         if critic.model and context_length(critic.model.config) < self.positions:
             self.check_lengths(context_length(critic.model.config))
         return critic

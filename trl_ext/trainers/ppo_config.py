@@ -1,13 +1,12 @@
 """The settings of `PPOTrainer`."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from math import inf
 
 from ..losses.kl import KL_ESTIMATORS
 from ..rl.critics import CRITICS
 from ..rl.schedules import follows_metric
-from .bridge import checked_as_groups, parse_as_dicts
+from .bridge import parse_as_dicts
 from .config import setting
 from .online_config import OnlineConfig
 
@@ -73,13 +72,14 @@ class PPOConfig(OnlineConfig):
     value_lr_scheduler_type: str | None = setting(None, "The critic's `lr_scheduler_type`.")
     value_lr_scheduler_kwargs: dict | str | None = setting(None, "The critic's `lr_scheduler_kwargs`.")
 
+    needs_groups = False
+
     @property
     def trained_models(self) -> int:
         return 2 if self.critic == "separate" else 1
 
     def __post_init__(self) -> None:
-        with checked_as_groups(self) if self.num_generations == 1 else nullcontext():
-            super().__post_init__()
+        super().__post_init__()
         self._refuse(self._conflicts())
 
     def _conflicts(self) -> dict[str, object]:
@@ -109,7 +109,7 @@ class PPOConfig(OnlineConfig):
             ),
             f"A rollout of {self.generation_batch_size} completions must be a whole number of updates of "
             f"`per_device_train_batch_size` x `gradient_accumulation_steps` x {self.world_size} process(es).": (
-                self.steps_per_generation % self.gradient_accumulation_steps
+                self.steps_per_generation % self.gradient_accumulation_steps or not self.steps_per_generation
             ),
             "PPO does not support fp16's loss scaling. Use bf16, or neither.": self.mixed_precision == "fp16",
         }

@@ -1,6 +1,7 @@
 """From what a trainer is given as `reward_funcs` to the functions that it calls."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -53,44 +54,35 @@ def check_references(functions: list[RewardFunc], datasets: dict[str, Rows]) -> 
                 reward.right_answers(row, place_of(row, index, name))
 
 
+@dataclass
 class RewardCalls:
-    """The reward functions for one rollout, wrapped so that what they return is checked and kept.
+    """The reward functions for one rollout. `functions` wrap the `given` ones, to check and keep their results."""
 
-    Args:
-        per_token: Those of `functions` that reward each token.
-        tokenize: Gives the tokens of prompts.
-    """
+    given: list[RewardFunc]
+    names: list[str]
+    weights: list[float]
+    per_token: list[RewardFunc]  # those of `given` that reward each token
+    template: Template
+    tokenize: Callable[[list[Prompt]], tuple[list[list[int]], object]]
+    stop_ids: list[int]
 
-    def __init__(
-        self,
-        functions: list[RewardFunc],
-        names: list[str],
-        weights: list[float],
-        per_token: list[RewardFunc],
-        template: Template,
-        tokenize: Callable[[list[Prompt]], tuple[list[list[int]], object]],
-        stop_ids: list[int],
-    ) -> None:
-        self._names, self._weights = names, weights
-        self._template, self._tokenize, self._stop_ids = template, tokenize, stop_ids
-        self._returned: list[list] = [[] for _ in functions]
+    def __post_init__(self) -> None:
+        self._returned: list[list] = [[] for _ in self.given]
         self._errors: list[Exception] = []
         self.functions = [
-            checked(
-                self._with_context(function, function in per_token), name, function in per_token, kept, self._errors
-            )
-            for function, name, kept in zip(functions, names, self._returned, strict=True)
+            checked(self._with_context(function), name, function in self.per_token, kept, self._errors)
+            for function, name, kept in zip(self.given, self.names, self._returned, strict=True)
         ]
 
     def by_row(self) -> list[list[Reward]]:
         """Each completion's rewards. Every rank must call this."""
         raise_together(self._errors, "A reward function")
-        return [list(map(Reward, values, self._names, self._weights)) for values in zip(*self._returned, strict=True)]
+        return [list(map(Reward, values, self.names, self.weights)) for values in zip(*self._returned, strict=True)]
 
-    def _with_context(self, function: RewardFunc, per_token: bool) -> RewardFunc:
+    def _with_context(self, function: RewardFunc) -> RewardFunc:
         """`function`, given what it needs beyond TRL's arguments."""
-        if per_token:
-            return partial(function, tokenizer=self._template.tokenizer)
+        if function in self.per_token:
+            return partial(function, tokenizer=self.template.tokenizer)
         inner = function.func if isinstance(function, partial) else function
         reads_tags = inner is think_answer_format or isinstance(inner, ThinkAnswerReward)
         return partial(self._with_tokens, function) if reads_tags else function
@@ -98,7 +90,7 @@ class RewardCalls:
     def _with_tokens(self, function: RewardFunc, /, prompts: list[Prompt], **kwargs: object) -> object:
         """TRL's text has lost the tags that are special tokens, and whatever the chat template wrote."""
         # A `rollout_func` may write chats out by itself.
-        is_templated = not isinstance(prompts[0], str) and self._template.processor.chat_template is not None
-        prompt_ids = self._tokenize(prompts)[0] if is_templated else None
-        tokens = {"tokenizer": self._template.tokenizer, "prompt_ids": prompt_ids, "stop_ids": self._stop_ids}
+        is_templated = not isinstance(prompts[0], str) and self.template.processor.chat_template is not None
+        prompt_ids = self.tokenize(prompts)[0] if is_templated else None
+        tokens = {"tokenizer": self.template.tokenizer, "prompt_ids": prompt_ids, "stop_ids": self.stop_ids}
         return function(prompts=prompts, **kwargs | tokens)
