@@ -1,14 +1,18 @@
 """What needs no real server. `with_tinker/` has the rest."""
 
+import json
 import socket
 import subprocess
 import sys
 import threading
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 from peft import LoraConfig
 
 from trl_ext import PPOConfig
@@ -78,3 +82,41 @@ def test_a_refusal_does_not_repeat_the_key(status, message, silent_server, monke
             build()
         server.shutdown()
     assert KEY not in "".join(traceback.format_exception(raised.value))
+
+
+class EvenService:
+    """In the place of a server: a policy that writes "a" and stops, and gives every token the same log-prob."""
+
+    reference = sampler = None
+
+    def __init__(self, model, reference, lora, seed, deadline):
+        self.model, self.lora, self.rates, self.loaded = model, lora, [], []
+
+    def sample(self, prompts, max_tokens, stop):
+        return [SimpleNamespace(tokens=[7, 0], logprobs=[-1.0, -1.0]) for _ in prompts]
+
+    def logps(self, sampler, rows):
+        return [[-1.0] * (len(row) - 1) for row in rows]
+
+    def backward_ppo(self, rows, *rest):
+        return list(map(torch.tensor, self.logps(None, rows)))
+
+    def step(self, learning_rate, **adam):
+        self.rates.append(learning_rate)
+
+    def save(self):
+        return {"state_path": f"tinker://state-{len(self.rates)}", "sampler_path": "tinker://sampler"}
+
+    def load(self, state_path):
+        self.loaded.append(state_path)
+
+
+def test_a_checkpoint_of_0_4_0_goes_on_with_its_schedule_inside_its_rollout(monkeypatch):
+    monkeypatch.setattr("trl_ext.remote.tinker.Service", EvenService)
+    tiny.save(tiny.model(), "policy")
+    trainer = build(bf16=False, max_steps=4, learning_rate=0.4, save_steps=1, max_completion_length=4)
+    seen = tiny.rollouts(trainer)
+    trainer.train(Path(__file__).parents[1] / "stored/0.4.0-tinker")
+    assert trainer.service.loaded == ["tinker://state-1"] and len(seen) == 1
+    assert trainer.service.rates == pytest.approx([0.3, 0.2, 0.1])
+    assert json.loads(Path("out/checkpoint-4/tinker.json").read_text())["state_path"] == "tinker://state-3"

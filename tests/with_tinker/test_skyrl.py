@@ -148,7 +148,7 @@ def test_a_server_that_stops_answering_ends_the_run_and_leaves_its_checkpoint():
 
     trainer = build(reward=freeze, max_steps=4, save_strategy="steps", save_steps=2)
     try:
-        with pytest.raises(OSError, match="did not compute gradients within 3 s"):
+        with pytest.raises(OSError, match="did not score within 3 s"):
             trainer.train()
     finally:
         for server in servers:
