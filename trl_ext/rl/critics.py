@@ -81,7 +81,7 @@ class Critic(Stateful, SavedModel):
         return {"critic": self.args.critic}
 
 
-def estimate(rollout: Rollout, values: Tensor, args: "PPOConfig", lam: float | None = None) -> tuple[Tensor, Tensor]:
+def gae_of(rollout: Rollout, values: Tensor, args: "PPOConfig", lam: float | None = None) -> tuple[Tensor, Tensor]:
     """GAE's advantages and returns, under `lam` or else the policy's lambda."""
     policy_lam = adaptive_lam(rollout.mask, args.adaptive_lam_alpha) if args.adaptive_lam_alpha else args.lam
     final = values.gather(1, rollout.completion_mask.sum(dim=1, keepdim=True))[:, 0]
@@ -91,7 +91,7 @@ def estimate(rollout: Rollout, values: Tensor, args: "PPOConfig", lam: float | N
 
 def with_targets(rollout: Rollout, values: Tensor, args: "PPOConfig", metrics: Metrics | None = None) -> Rollout:
     """`rollout` with its values, and the returns that a critic should have predicted. `metrics` get how well it did."""
-    _, returns = estimate(rollout, values, args, args.value_lam)
+    _, returns = gae_of(rollout, values, args, args.value_lam)
     if metrics:
         explained = explained_variance(values[:, :-1], returns, rollout.judged_mask, sum_over_ranks)
         metrics.note("value/explained_variance", explained)

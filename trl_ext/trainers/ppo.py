@@ -1,4 +1,8 @@
-"""PPO with a critic: sample -> score -> reward each token -> value each state -> advantages -> clipped updates."""
+"""PPO with a critic: sample -> score -> reward each token -> value each state -> advantages -> clipped updates.
+
+`OnlineTrainer.training_step` gets samples from `self.source`, calls `make_rollout` on them, and then `loss` on each
+pass of each epoch. The clipped surrogate is TRL's, and the optimiser's step is `Trainer`'s.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +15,7 @@ from ..advantages import masked_mean, mean_of_sums, whiten
 from ..models.backbone import context_length
 from ..ranks import sum_over_ranks
 from ..rewards.shaping import token_rewards
-from ..rl.critics import CRITICS, Context, Critic, estimate, with_targets
+from ..rl.critics import CRITICS, Context, Critic, gae_of, with_targets
 from ..rl.custom import checked_like
 from ..rl.judge import Scores
 from ..rl.pacing import CriticPacing, UpdateGuard
@@ -99,7 +103,7 @@ class PPOTrainer(OnlineTrainer):
             advantages = self.advantage_func(rollout.rewards, values[:, :-1].where(mask, 0.0), mask)
             advantages = checked_like(advantages, mask, "advantage_func")
         else:
-            advantages, _ = estimate(rollout, values, args)
+            advantages, _ = gae_of(rollout, values, args)
         if args.whiten_advantages:
             # Where the scores hardly differ, the advantages are the critic's noise, which must not grow to full size.
             return whiten(advantages, mask, sum_over_ranks=sum_over_ranks, damping=scores.scaled.missing_variance)
