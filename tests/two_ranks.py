@@ -93,14 +93,10 @@ def check_engine(trainer, engine):
         assert type(model).__name__ == "DeepSpeedEngine" and model.zero_optimization_stage() == int(engine[-1])
     else:
         assert isinstance(model, torch.distributed.fsdp.FSDPModule)
-    for other in (
-        getattr(trainer, "reference", None),
-        getattr(getattr(trainer, "sft_loss", None), "teacher", None),
-        getattr(trainer, "critic", None),
-    ):
-        if other and other.model:
-            kinds = {type(weight).__name__ for weight in other.model.parameters()}
-            assert ("DTensor" in kinds) == (engine != "ddp")
+    teacher = getattr(getattr(trainer, "sft_loss", None), "teacher", None)
+    others = [getattr(getattr(trainer, name, None), "model", None) for name in ("reference", "critic")]
+    for other in filter(None, [*others, teacher and teacher._source]):
+        assert ("DTensor" in {type(weight).__name__ for weight in other.parameters()}) == (engine != "ddp")
 
 
 class SignalOnRankOne(TrainerCallback):

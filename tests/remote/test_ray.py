@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -17,7 +18,5 @@ pytestmark = pytest.mark.skipif(not isolation.is_available(), reason="runs Ray i
     ],
 )
 def test_on_ray(scenario, tmp_path):
-    here = Path(__file__).parents[1]
-    isolation.run(
-        sys.executable, here / "on_ray.py", *scenario.split(), PYTHONPATH=str(here), **isolation.for_ray(tmp_path)
-    )
+    script, helpers = Path(__file__).parents[1] / "on_ray.py", os.pathsep.join(sys.path)
+    isolation.run(sys.executable, script, *scenario.split(), PYTHONPATH=helpers, **isolation.for_ray(tmp_path))
