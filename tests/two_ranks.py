@@ -40,6 +40,10 @@ def cases(ranks):
         "shared": lambda: tiny.ppo("tied", trainer=given, critic="shared", critic_warmup_steps=1, **ppo),
         "lora": lambda: tiny.ppo("model", "judge", trainer=given | lora(), **ppo),
         "shared lora": lambda: tiny.ppo("tied", trainer=lora(), critic="shared", **ppo | demonstrations),
+        "probe": lambda: tiny.ppo("tied", first_half, trainer=given, critic="probe", max_steps=8, **ppo),
+        "probe with groups and lora": lambda: tiny.ppo(
+            "model", critic="probe", max_steps=8, **online | _GROUPS | {"trainer": _GROUPS["trainer"] | lora()}
+        ),
         "own critic": lambda: tiny.ppo("tied", trainer=given | {"value_model": "judge"}, whiten_advantages=True, **ppo),
         "one rank has no tokens, and updates are skipped": lambda: tiny.ppo(
             "model",

@@ -179,7 +179,7 @@ def test_no_layer_waits_for_the_device_in_training_or_decoding(architecture, mon
         assert Decoder(backbone, cache)(tokens, tokens).shape == (3, 16)
 
 
-@pytest.mark.parametrize("critic", ["separate", "shared"])
+@pytest.mark.parametrize("critic", ["separate", "shared", "probe"])
 def test_ppo_in_bf16_starts_at_a_kl_of_zero_and_resumes(critic, device):
     settings = {"critic": critic, "bf16": True, "use_cpu": device == "cpu"}
     whole = trained(tiny.ppo(save_strategy="steps", save_steps=1, **settings))

@@ -33,12 +33,13 @@ def lora():
 
 
 @pytest.mark.parametrize(
-    "variant", ["separate", "shared", "none", "lora", "stream", "moe", "bf16", "synced", "guarded"]
+    "variant", ["separate", "shared", "probe", "none", "lora", "stream", "moe", "bf16", "synced", "guarded"]
 )
 def test_a_run_resumes_exactly_from_any_step(variant, model_path):
     def build(**changes):
         settings = {
             "shared": {"critic": "shared"},
+            "probe": {"critic": "probe"},
             "none": {"critic": "none"},
             "lora": {"policy": model_path, "trainer": lora()},
             "stream": {"data": tiny.dataset(tiny.PROMPTS[:6]).to_iterable_dataset()},

@@ -19,7 +19,7 @@ def bare(**settings):
     return PPOTrainer(tiny.model(), args=args, processing_class=tiny.tokenizer())
 
 
-@pytest.mark.parametrize("critic", ["separate", "shared", "none"])
+@pytest.mark.parametrize("critic", ["separate", "shared", "probe", "none"])
 def test_steps_equal_train_on_the_same_rollouts(critic):
     settings = {"critic": critic, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "optim": "sgd"}
     settings |= {"lr_scheduler_type": "cosine", "max_steps": 6, "missing_eos_penalty": 0.5, "learning_rate": 0.1}

@@ -207,7 +207,7 @@ def test_one_token_and_constant_rewards_give_finite_gradients(critic, rows):
     assert all(weight.isfinite().all() for weight in weights(trainer).values())
 
 
-@pytest.mark.parametrize("critic", ["separate", "shared"])
+@pytest.mark.parametrize("critic", ["separate", "shared", "probe"])
 @pytest.mark.parametrize("start", ["fresh", "trained adapter", "4-bit"])
 def test_lora_shares_one_copy_of_the_base_weights(critic, start, model_path):
     policy, options = model_path, {"peft_config": lora(lora_dropout=0.5)}

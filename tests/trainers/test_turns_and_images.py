@@ -131,7 +131,7 @@ def vision_model():
     return transformers.LlavaForConditionalGeneration(config), processor
 
 
-@pytest.mark.parametrize("critic", ["separate", "shared"])
+@pytest.mark.parametrize("critic", ["separate", "shared", "probe"])
 def test_a_critic_sees_the_image(critic):
     (model, processor), colours = vision_model(), ["red", "blue"] * 2
     images = [Image.new("RGB", (8, 8), colour) for colour in colours]
@@ -142,7 +142,9 @@ def test_a_critic_sees_the_image(critic):
         lambda colour, **_: [float(name == "red") for name in colour],
         data,
         {"processing_class": processor},
-        **settings | {"demo_ratio": 0.5, "demo_ratio_decay": 0.5, "vf_coef": 10.0},
+        **settings
+        | {"demo_ratio": 0.5, "demo_ratio_decay": 0.5}
+        | ({"learning_rate": 1e-4, "max_steps": 12} if critic == "probe" else {"vf_coef": 10.0}),
     )
     seen = rollouts(trainer)
     trained(trainer).save_model()

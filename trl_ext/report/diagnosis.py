@@ -56,6 +56,8 @@ def diagnose(run: RunRecord) -> Iterator[Finding]:
 
     if has_trend and (explained := quarter(run, "value/explained_variance")) < 0.1:
         remedy = f"Raise {_now(run, 'value_learning_rate')}, set critic_warmup_steps, or save its cost: critic=none."
+        if run.settings.get("critic") == "probe":
+            remedy = "A probe then acts as a mean baseline. Larger rollouts give it more to learn from."
         yield Finding("The critic explains nothing", f"Explained variance ends at {explained:.2f}.", remedy)
 
     if (cut_off := quarter(run, "completions/clipped_ratio")) > 0.5:

@@ -5,10 +5,12 @@ Values are (B, T + 1): of the state before each token of a completion, and after
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -28,11 +30,14 @@ from ..ranks import sum_over_ranks
 from ..stateful import Plain, SavedModel, Stateful
 from .learner import Learner, NewOptimizer
 from .plan import BatchPlan
+from .probe import SIBLING_SHARES, Probe, mean_of_others, projection, thinned
 from .rollout import Rollout
 from .scorer import NO_GRAD_ROOM, Scored, Scorer
 
 if TYPE_CHECKING:
     from ..trainers.ppo_config import PPOConfig
+
+_PROBE_FILE = "critic_probe.safetensors"
 
 
 @dataclass
@@ -91,7 +96,7 @@ def gae_of(rollout: Rollout, values: Tensor, args: "PPOConfig", lam: float | Non
 
 def with_targets(rollout: Rollout, values: Tensor, args: "PPOConfig", metrics: Metrics | None = None) -> Rollout:
     """`rollout` with its values, and the returns that a critic should have predicted. `metrics` get how well it did."""
-    _, returns = gae_of(rollout, values, args, args.value_lam)
+    _, returns = gae_of(rollout, values, args, 1.0 if args.critic == "probe" else args.value_lam)
     if metrics:
         explained = explained_variance(values[:, :-1], returns, rollout.judged_mask, sum_over_ranks)
         metrics.note("value/explained_variance", explained)
@@ -156,9 +161,7 @@ class HeadCritic(Critic):
         self.learner.load(folder)
 
     def load_weights(self, folder: Path) -> None:
-        saved = read_head(str(folder))
-        assert saved is not None
-        self.head.load_state_dict(saved.head.state_dict())
+        self.head.load_state_dict(_saved_head(folder).state_dict())
 
 
 class SharedCritic(HeadCritic):
@@ -250,4 +253,93 @@ class SeparateCritic(HeadCritic):
         restore_weights(self.model.pretrained_model, folder / BACKBONE_FOLDER)
 
 
-CRITICS: dict[str, Callable[[Context], Critic]] = {"separate": SeparateCritic, "shared": SharedCritic, "none": Critic}
+class ProbeCritic(Critic):
+    """A `Probe`. It is solved on earlier rollouts alone, so no completion's own reward is in its baseline."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.width = new_head(context.policy).summary.in_features
+        self.projection = projection(self.width, context.engine.device)
+        features = self.width if self.projection is None else self.projection.size(1)
+        self.probe = Probe.empty(features, context.engine.device)
+        self.loaded_head: ValueHead | None = None
+
+    def weights(self, with_position: bool = True) -> Tensor:
+        """(width + 2, ridges): for a hidden state, its position, and 1."""
+        weights = self.probe.solve(with_position).float()
+        return weights if self.projection is None else torch.cat([self.projection @ weights[:-2], weights[-2:]])
+
+    def watcher(self) -> Callable[[Scored], None]:
+        with self.metrics.clock.phase("critic"):
+            weights = self.weights()
+        self._values: list[Tensor] = []
+        self._features: list[Tensor] = []
+
+        def watch(scored: Scored) -> None:
+            assert scored.hidden is not None
+            hidden = scored.hidden[:, -scored.logps.size(1) - 1 :].to(weights)
+            positions = torch.arange(hidden.size(1), device=hidden.device)
+            self._values.append(hidden @ weights[:-2] + positions[:, None] * weights[-2] + weights[-1])
+            kept = hidden[:, thinned(hidden.size(1) - 1, hidden.device)[0]]
+            self._features.append(kept if self.projection is None else kept @ self.projection)
+
+        return watch
+
+    def values(self, rollout: Rollout, plan: BatchPlan, learns: bool, is_warming_up: bool) -> Tensor:
+        by_ridge, features, self._values, self._features = torch.cat(self._values), torch.cat(self._features), [], []
+        (ridge, share), mask = self.probe.choice, rollout.judged_mask
+        _, returns = gae_of(rollout, by_ridge[..., ridge], self.args, lam=1.0)
+        # What the prompt's other samples earned beyond their values. Without groups, the rollout's other rows.
+        size = self.args.num_generations if learns else self.args.num_generations_eval or self.args.num_generations
+        first = rollout.row, mask.int().argmax(dim=1)
+        surprises = mean_of_others(
+            returns[first][:, None] - by_ridge[first], mask.any(dim=1), size if size > 1 else None
+        )
+        offsets = surprises[:, :, None] * surprises.new_tensor(SIBLING_SHARES)  # (B, ridges, shares)
+        if learns:
+            with self.metrics.clock.phase("critic"):
+                self._learn(features, returns, mask, by_ridge, offsets)
+        return by_ridge[..., ridge] + offsets[:, ridge, share, None]
+
+    def _learn(self, hidden: Tensor, returns: Tensor, mask: Tensor, by_ridge: Tensor, offsets: Tensor) -> None:
+        positions, gaps = thinned(mask.size(1), mask.device)
+        rows, kept = mask[:, positions].nonzero(as_tuple=True)
+        states, weights = (rows, positions[kept]), gaps[kept]
+        features = nn.functional.pad(torch.cat([hidden[rows, kept], positions[kept, None]], dim=1), (0, 1), value=1.0)
+        misses = (returns[states][:, None] - by_ridge[states])[:, :, None] - offsets[rows]
+        errors = (misses.double().square() * weights[:, None, None]).sum(dim=0)
+        self.probe = self.probe.after(features, returns[states], weights, errors, mask.any(dim=1).sum())
+        self.loaded_head = None
+
+    def save(self, folder: Path) -> None:
+        if self.args.should_save:
+            save_file(vars(self.probe), folder / _PROBE_FILE)
+
+    def load(self, folder: Path) -> None:
+        self.probe = Probe(**load_file(folder / _PROBE_FILE, str(self.context.engine.device)))
+
+    def bookmark(self) -> Callable[[], None]:
+        return partial(setattr, self, "probe", self.probe)
+
+    def save_weights(self, folder: Path) -> None:
+        """As a shared head, which knows neither where a completion starts nor the prompt's other samples."""
+        if self.args.should_save:
+            weights = self.weights(with_position=False)[:, self.probe.choice[0]]
+            (self.loaded_head or ValueHead.from_weights(weights[None, :-2], weights[-1:])).save(folder, separate=False)
+
+    def load_weights(self, folder: Path) -> None:
+        self.loaded_head = _saved_head(folder)
+
+
+def _saved_head(folder: Path) -> ValueHead:
+    saved = read_head(str(folder))
+    assert saved is not None
+    return saved.head
+
+
+CRITICS: dict[str, Callable[[Context], Critic]] = {
+    "separate": SeparateCritic,
+    "shared": SharedCritic,
+    "probe": ProbeCritic,
+    "none": Critic,
+}

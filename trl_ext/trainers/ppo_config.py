@@ -31,7 +31,8 @@ class PPOConfig(OnlineConfig):
     # Advantages
     critic: str = setting(
         "separate",
-        "A 'separate' model, a head 'shared' with the policy's backbone, or 'none': the score is the advantage.",
+        "A 'separate' model, a head 'shared' with the policy's backbone, a 'probe' that is solved in closed form on "
+        "the policy's hidden states, or 'none': the score is the advantage.",
         allowed=CRITICS,
     )
     gamma: float = setting(1.0, "Discount for each token.", bounds=(0, 1))
@@ -84,12 +85,13 @@ class PPOConfig(OnlineConfig):
 
     def _conflicts(self) -> dict[str, object]:
         value_settings = [name for name in vars(self) if name.startswith("value_")]
-        need_critic = self.changed("lam", "bootstrap_truncated", "vf_coef", "cliprange_value", *value_settings)
-        need_critic += self.changed("adaptive_lam_alpha", "critic_warmup_steps")
+        need_steps = self.changed("vf_coef", "cliprange_value", *value_settings, "critic_warmup_steps")
+        need_critic = self.changed("lam", "adaptive_lam_alpha", "bootstrap_truncated") + need_steps
         need_groups = self.changed("scale_rewards", "multi_objective_aggregation", "off_policy_mask_threshold")
         need_groups += ["loss_type='vespo'"] * (self.loss_type == "vespo")
         return {
             f"{need_critic} have no effect with `critic='none'`.": self.critic == "none" and need_critic,
+            f"{need_steps} have no effect on a probe, which takes no steps.": self.critic == "probe" and need_steps,
             f"{need_groups} assume one advantage for each completion, and PPO has one for each token.": need_groups,
             "`adaptive_lam_alpha` takes the place of `lam`. Set only one.": (
                 self.adaptive_lam_alpha and self.changed("lam")
