@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -36,8 +35,6 @@ from .scorer import NO_GRAD_ROOM, Scored, Scorer
 
 if TYPE_CHECKING:
     from ..trainers.ppo_config import PPOConfig
-
-_PROBE_FILE = "critic_probe.safetensors"
 
 
 @dataclass
@@ -292,9 +289,7 @@ class ProbeCritic(Critic):
         # What the prompt's other samples earned beyond their values. Without groups, the rollout's other rows.
         size = self.args.num_generations if learns else self.args.num_generations_eval or self.args.num_generations
         first = rollout.row, mask.int().argmax(dim=1)
-        surprises = mean_of_others(
-            returns[first][:, None] - by_ridge[first], mask.any(dim=1), size if size > 1 else None
-        )
+        surprises = mean_of_others(returns[first][:, None] - by_ridge[first], mask.any(dim=1), size)
         offsets = surprises[:, :, None] * surprises.new_tensor(SIBLING_SHARES)  # (B, ridges, shares)
         if learns:
             with self.metrics.clock.phase("critic"):
@@ -313,10 +308,10 @@ class ProbeCritic(Critic):
 
     def save(self, folder: Path) -> None:
         if self.args.should_save:
-            save_file(vars(self.probe), folder / _PROBE_FILE)
+            self.probe.save(folder)
 
     def load(self, folder: Path) -> None:
-        self.probe = Probe(**load_file(folder / _PROBE_FILE, str(self.context.engine.device)))
+        self.probe = Probe.load(folder, self.context.engine.device)
 
     def bookmark(self) -> Callable[[], None]:
         return partial(setattr, self, "probe", self.probe)

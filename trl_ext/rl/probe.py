@@ -3,15 +3,21 @@
 That the policy's own states predict the return is from POISE (arXiv 2605.07579).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Self
 
 import torch
 from accelerate.utils import gather
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
+from ..files import check_format
 from ..ranks import own_rows, sum_over_ranks
 
+FORMAT_VERSION = 1
+_FILE = "critic_probe.safetensors"
 # For each completion in memory, on features of unit total variance. Under the last, the value is the mean return.
 RIDGES = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0, torch.inf)
 # The share added of what a prompt's other samples earned beyond their values. At 1, with the last ridge, that is RLOO.
@@ -38,6 +44,15 @@ class Probe:
     def empty(cls, features: int, device: torch.device) -> Self:
         shapes = (features + 2, features + 2), (features + 2,), (len(RIDGES), len(SIBLING_SHARES)), ()
         return cls(*(torch.zeros(shape, dtype=torch.float64, device=device) for shape in shapes))
+
+    def save(self, folder: Path) -> None:
+        save_file(vars(self), folder / _FILE, {"format_version": str(FORMAT_VERSION)})
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        with safe_open(folder / _FILE, "pt") as file:
+            check_format(folder / _FILE, int(file.metadata()["format_version"]), FORMAT_VERSION)
+            return cls(**{entry.name: file.get_tensor(entry.name).to(device) for entry in fields(cls)})
 
     @property
     def choice(self) -> tuple[int, int]:
@@ -85,12 +100,13 @@ def thinned(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return positions[positions % gaps == 0], gaps[positions % gaps == 0]
 
 
-def mean_of_others(x: Tensor, counts: Tensor, group_size: int | None) -> Tensor:
+def mean_of_others(x: Tensor, counts: Tensor, group_size: int) -> Tensor:
     """For each of this rank's rows of `x` (B, n), the mean over the other rows that `counts` in its group, or 0.
 
-    Without a `group_size`, the rows of all ranks are one group.
+    With a `group_size` of 1, the rows of all ranks are one group.
     """
     x, counts = gather((x.where(counts[:, None], 0.0), counts.float()))
-    x, counts = x.unflatten(0, (-1, group_size or len(x))), counts.view(-1, group_size or len(counts), 1)
+    size = group_size if group_size > 1 else len(x)
+    x, counts = x.unflatten(0, (-1, size)), counts.view(-1, size, 1)
     means = (x.sum(dim=1, keepdim=True) - x) / (counts.sum(dim=1, keepdim=True) - counts).clamp(min=1)
     return own_rows(means.flatten(0, 1))
