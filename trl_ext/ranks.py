@@ -1,5 +1,7 @@
 """Several processes that act as one. In a single process these do nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from accelerate import PartialState
@@ -36,3 +38,14 @@ def raise_together(errors: list[Exception], source: str) -> None:
     for rank, texts in enumerate(gather_object([list(map(repr, errors))])):
         if texts:
             raise on_every_rank(errors[0] if errors else RuntimeError(f"{source} failed on rank {rank}: {texts[0]}"))
+
+
+@contextmanager
+def refusing_together(source: str) -> Iterator[None]:
+    """If the block refuses its input on any rank, raise on all of them."""
+    errors: list[Exception] = []
+    try:
+        yield
+    except ValueError as error:
+        errors.append(error)
+    raise_together(errors, source)

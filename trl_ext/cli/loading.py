@@ -14,9 +14,10 @@ from ..data.columns import with_known_names, with_places
 from ..data.layouts import PREFERENCES, PROMPTS, examples
 from ..data.sources import read_dataset
 from ..data.splits import hold_out
+from ..data.template import tokenizer_of
 from ..terminal import refusing
 from .flags import DPOFlags, Flags, GRPOFlags, PPOFlags
-from .prompting import chat_processor, prompted, tokenizer_of
+from .prompting import chat_processor, prompted
 from .rewards import Reward, given_text, load_function, load_metric
 
 

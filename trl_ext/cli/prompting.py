@@ -11,6 +11,7 @@ from trl.data_utils import prepare_multimodal_messages
 from ..data.cells import PLACE, Row, Rows, user_columns
 from ..data.chats import Message, template_options, turn, with_tools
 from ..data.layouts import PROMPTS, Layout
+from ..data.template import tokenizer_of
 from ..models.loading import find_file, hub_options, is_adapter
 from ..rewards.text import text_of
 from ..terminal import inert, refusing
@@ -28,10 +29,6 @@ def chat_processor(model: str, args: TrainingArguments) -> Processor | None:
         model = PeftConfig.from_pretrained(model, **hub_options(options)).base_model_name_or_path
     processor = load_processor(model, args)
     return processor if processor.chat_template or getattr(args, "chat_template_path", None) else None
-
-
-def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
-    return getattr(processor, "tokenizer", processor)
 
 
 def prompted(

@@ -7,10 +7,9 @@ from typing import Any
 from datasets import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from .cells import Rows, check_size, place_of, rows_of, user_columns
+from .cells import Row, Rows, check_size, place_of, rows_of, user_columns
 from .chats import with_tools
 
-Row = dict[str, Any]
 Prompt = str | list[dict[str, Any]]  # text, or chat messages
 Placed = list[tuple[str, Prompt]]  # each prompt after where it is from
 

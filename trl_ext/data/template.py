@@ -11,6 +11,10 @@ from .chats import ChatWithTools, is_prefill, joined, template_options
 from .prompts import Prompt
 
 
+def tokenizer_of(processor: PreTrainedTokenizerBase | ProcessorMixin) -> PreTrainedTokenizerBase:
+    return getattr(processor, "tokenizer", processor)
+
+
 @dataclass
 class Template:
     """
@@ -30,7 +34,7 @@ class Template:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.processor.tokenizer if self.reads_images else self.processor
+        return tokenizer_of(self.processor)
 
     def end_of_turn_id(self) -> int | None:
         if not (self.chat_template or self.processor.chat_template):

@@ -319,8 +319,11 @@ class ProbeCritic(Critic):
     def save_weights(self, folder: Path) -> None:
         """As a shared head, which knows neither where a completion starts nor the prompt's other samples."""
         if self.args.should_save:
-            weights = self.weights(with_position=False)[:, self.probe.choice[0]]
-            (self.loaded_head or ValueHead.from_weights(weights[None, :-2], weights[-1:])).save(folder, separate=False)
+            (self.loaded_head or self._solved_head()).save(folder, separate=False)
+
+    def _solved_head(self) -> ValueHead:
+        weights = self.weights(with_position=False)[:, self.probe.choice[0]]
+        return ValueHead.from_weights(weights[None, :-2], weights[-1:])
 
     def load_weights(self, folder: Path) -> None:
         self.loaded_head = _saved_head(folder)

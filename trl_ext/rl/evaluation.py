@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from accelerate.utils import gather, gather_object
 from torch import Tensor
 
-from ..data.cells import Rows
-from ..data.prompts import Row
+from ..data.cells import Row, Rows
 from ..metrics import Metrics
 from ..rewards import MetricReward
 from ..rewards.text import column

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from transformers import TrainerState, set_seed
 from trl.trainer.utils import RepeatSampler
 
-from ..data.cells import Rows
-from ..data.prompts import Row, endless
+from ..data.cells import Row, Rows
+from ..data.prompts import endless
 from ..metrics import Metrics
 from ..models.sharding import plain_weights, whole
 from ..ranks import own_rows

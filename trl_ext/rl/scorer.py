@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..fast.packing import split_by_tokens
 from ..losses.lm import IGNORED
+from ..rounding import slices
 from .rollout import Rollout
 
 # A pass without gradients keeps one layer's activations, and so has room for more tokens.
@@ -51,7 +52,7 @@ class Scorer:
         else:
             size = max(self.budget // (batch.prompt_ids.size(1) + batch.width), 1)
             order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
-            groups = [order[start : start + size] for start in range(0, len(rows), size)]
+            groups = [order[part] for part in slices(len(rows), size)]
         for _ in range(_most_on_any_rank(len(groups), batch) - len(groups)):
             groups.append([max(groups, key=len).pop()])
         return [batch.take(group).trimmed() for group in groups]
@@ -61,7 +62,7 @@ class Scorer:
         longest = _most_on_any_rank(rollout.prompt_ids.size(1) + rollout.width, rollout)
         size = max(NO_GRAD_ROOM * self.budget // longest, 1)
         size, rows = size // self.group_size * self.group_size or size, range(len(rollout))
-        return [rollout.take(rows[start : start + size]) for start in rows[::size]]
+        return [rollout.take(rows[part]) for part in slices(len(rows), size)]
 
     def inputs(self, part: Rollout) -> dict[str, Tensor]:
         input_ids, attention_mask = part.whole_rows()

@@ -11,10 +11,10 @@ from accelerate.utils import gather_object
 from datasets import IterableDataset
 from torch import Tensor
 
-from ..data.cells import Rows, place_of
-from ..data.prompts import Prompt, Row, rows_to_check
+from ..data.cells import Row, Rows, place_of
+from ..data.prompts import Prompt, rows_to_check
 from ..data.template import Template
-from ..ranks import own_rows, raise_together
+from ..ranks import own_rows, refusing_together
 from ..rewards.checks import checked_rewards
 from .rollout import Reward, Sample
 from .sampler import Stops
@@ -158,11 +158,6 @@ class Caller(Source):
         is_dense = [
             self.takes_token_rewards and (isinstance(x, list | tuple) or getattr(x, "ndim", 0)) for x in rewards
         ]
-        errors: list[Exception] = []
-        try:
-            lengths = [len(row) if dense else None for row, dense in zip(ids, is_dense, strict=True)]
-            rewards = checked_rewards(rewards, "given", prompts, lengths)
-        except ValueError as error:
-            errors.append(error)
-        raise_together(errors, "A reward")
-        return rewards
+        lengths = [len(row) if dense else None for row, dense in zip(ids, is_dense, strict=True)]
+        with refusing_together("A reward"):
+            return checked_rewards(rewards, "given", prompts, lengths)

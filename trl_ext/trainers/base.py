@@ -17,6 +17,7 @@ from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from .. import hub
+from ..data.template import tokenizer_of
 from ..fast.gradients import adding_gradients_in_place
 from ..fast.preparation import prepare_layers
 from ..files import files_in
@@ -60,7 +61,7 @@ class Foundation(Trainer):
             engine.check("An adapter on the output layer", model)  # only TRL's scoring serves the other engines
         prepare_layers(model, args.use_cpu, engine.is_sharded)
 
-        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        tokenizer = tokenizer_of(self.processing_class)
         self.companions = Companions(model, tokenizer, args, engine)
         self.outputs = Outputs(args, engine.is_sharded)
         self.checkpoints = Checkpoints(args, SavedPolicy(model, self.method, engine))

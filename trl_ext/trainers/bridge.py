@@ -25,8 +25,8 @@ from transformers import GenerationConfig, Trainer, TrainingArguments
 from transformers.trainer import align_special_tokens, apply_liger_kernel
 from trl.trainer.utils import print_prompt_completions_sample, redact_secrets
 
-from ..data.cells import Rows
-from ..data.prompts import Prompt, Row, check_room, endless, numbered
+from ..data.cells import Row, Rows
+from ..data.prompts import Prompt, check_room, endless, numbered
 from ..data.template import Template
 from ..metrics import Metrics
 from ..models.backbone import Model, without_peft

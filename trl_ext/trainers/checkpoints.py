@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from ..models.backbone import Model
 from ..models.engine import Engine
 from ..models.loading import restore_weights
-from ..ranks import raise_together
+from ..ranks import refusing_together
 from ..run_folder import RunFolder
 from ..stateful import Plain, SavedModel, Stateful
 from .manifest import Manifest, settings_to_compare
@@ -106,14 +106,11 @@ class Checkpoints:
             checkpoint = Path(self.args.output_dir).is_dir() and get_last_checkpoint(self.args.output_dir)
             if not checkpoint:
                 raise ValueError(f"{self.args.output_dir} has no checkpoint to resume from.")
-        manifest, errors = Manifest.read(folder := Path(str(checkpoint))), list[Exception]()
+        manifest = Manifest.read(folder := Path(str(checkpoint)))
         manifest.check_identity(folder, self._identity())
-        try:
+        with refusing_together("The check of the checkpoint"):
             if self.args.should_save:  # one reader for each disk
                 manifest.check_files(folder)
-        except ValueError as error:
-            errors.append(error)
-        raise_together(errors, "The check of the checkpoint")
         manifest.check_settings(folder, self.args, reads_data)
         return folder
 

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, ProgressCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
-from ..data.cells import Rows
+from ..data.cells import Row, Rows
 from ..data.prompts import (
     Prompt,
-    Row,
     carrying_tools,
     check_chat_template,
     check_prompts,

@@ -8,7 +8,7 @@ from datasets import Dataset
 from torch import nn
 from transformers import TrainerState
 
-from ..data.prompts import Row
+from ..data.cells import Row
 from ..models.copying import skeleton
 from ..rl.ray_source import Delivery, RaySource
 from ..rl.rollout import Rollout

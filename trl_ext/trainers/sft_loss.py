@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate.utils import reduce
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
@@ -17,6 +16,7 @@ from ..fast.scoring import ScoredTokens
 from ..losses.kd import token_divergences
 from ..losses.lm import IGNORED, lm_terms, mean_weight, token_weights
 from ..metrics import Means
+from ..ranks import sum_over_ranks
 from .teacher import Teacher
 
 
@@ -54,7 +54,7 @@ class SFTLoss:
         """The mean weight of a labelled token, in the batches that make up one step."""
         targets = torch.cat([batch[:, 1:].flatten() for batch in labels])
         totals = torch.stack([self._weights(targets).sum(), (targets != IGNORED).sum()])
-        return mean_weight(*reduce(totals, "sum") if over_ranks else totals)
+        return mean_weight(*sum_over_ranks(totals) if over_ranks else totals)
 
     def forward(self, model: Callable[..., Any], mean_weight: Tensor, mode: str, /, **inputs: Any) -> ScoredTokens:
         """Call a `model` that has fast scoring, and put minus our loss in the place of its `log_probs`.
